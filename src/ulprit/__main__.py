@@ -1,0 +1,5 @@
+import sys
+
+from ulprit._cli import main
+
+sys.exit(main())

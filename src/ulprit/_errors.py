@@ -1,0 +1,9 @@
+"""Errors for misuse. A failed check is not one of these: it raises an AssertionError."""
+
+
+class UsageError(ValueError):
+    """ulprit was called wrongly, or was given input that it cannot read. The command exits with 2."""
+
+
+class UnsupportedTypeError(UsageError, TypeError):
+    """A value is of a type that ulprit does not take."""

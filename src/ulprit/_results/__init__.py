@@ -1,0 +1,1 @@
+"""What a judgement gives back. Every result is frozen, holds no tensors, and converts to JSON."""
