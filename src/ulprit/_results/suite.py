@@ -1,0 +1,110 @@
+"""The results of a pytest run over registered ops."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ulprit._results import plain
+from ulprit._results.report import Report
+from ulprit._results.verdict import Verdict, worst
+
+Mode = Literal["check", "stress", "tolerances"]
+NOTHING_RAN = "nothing ran"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """One test: a provider of an op in one dtype."""
+
+    op: str
+    provider: str
+    dtype: str
+    verdict: Verdict | None = None
+    """None where nothing was judged: the case was skipped, or `error` is set."""
+    error: bool = False
+    """The test could not be run: the op is declared wrongly, or its generator or reference raised."""
+    message: str = ""
+    """Why the case failed or was skipped."""
+    inputs: tuple[str, ...] = ()
+    """The sizes that were judged. On a failure, the last is the one in `report`."""
+    report: Report | None = None
+    reproducer: str | None = None
+    test: str = ""
+    """pytest's node id."""
+
+    @property
+    def status(self) -> str:
+        return "error" if self.error else self.verdict or "skipped"
+
+    @property
+    def failed(self) -> bool:
+        return self.error or self.verdict not in (None, Verdict.ROUNDING)
+
+    @property
+    def label(self) -> str:
+        """The status and the likeliest cause."""
+        causes = () if self.report is None else self.report.causes
+        return f"{self.status}: {causes[0]}" if causes else self.status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Override:
+    """An overridden tolerance that does not suit its op."""
+
+    op: str
+    dtype: str
+    atol: float
+    rtol: float
+    finding: Literal["loose", "tight"]
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    mode: Mode
+    cases: tuple[Case, ...]
+    overrides: tuple[Override, ...] = ()
+
+    @property
+    def untested(self) -> tuple[str, ...]:
+        """The ops of which no case was judged."""
+        judged = {case.op for case in self.cases if case.verdict is not None}
+        return tuple(dict.fromkeys(case.op for case in self.cases if case.op not in judged))
+
+    @property
+    def verdict(self) -> Verdict:
+        doubt = bool(self.untested) or any(case.error for case in self.cases)
+        judged = [case.verdict for case in self.cases if case.verdict is not None]
+        return worst(judged + [Verdict.INCONCLUSIVE] * doubt)
+
+    @property
+    def summary(self) -> str:
+        statuses = [case.status for case in self.cases]
+        order = ("bug", "inconclusive", "error", "rounding", "skipped")
+        counts = ", ".join(f"{statuses.count(status)} {status}" for status in order if status in statuses)
+        untested = f"; {NOTHING_RAN} for {', '.join(self.untested)}" if self.untested else ""
+        return (counts or NOTHING_RAN) + untested
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(case.dtype for case in self.cases if case.dtype))
+
+    def matrix(self) -> dict[tuple[str, str], dict[str, Case]]:
+        """(op, provider) -> dtype -> case. Where two modules test the same op, a failure shows."""
+        rows: dict[tuple[str, str], dict[str, Case]] = {}
+        for case in self.cases:
+            row = rows.setdefault((case.op, case.provider), {})
+            shown = row.setdefault(case.dtype, case)
+            row[case.dtype] = max(shown, case, key=lambda c: (c.failed, c.verdict is not None))
+        return rows
+
+    def to_dict(self) -> dict[str, Any]:
+        cases = [
+            {**plain.to_plain(case), "report": None if case.report is None else case.report.to_dict()}
+            for case in self.cases
+        ]
+        return {
+            "verdict": self.verdict.value,
+            **plain.to_plain(self),
+            "cases": cases,
+            "untested": list(self.untested),
+        }
