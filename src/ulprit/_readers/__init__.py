@@ -109,7 +109,9 @@ def _raw(data: NDArray[np.uint8], dtype: str | None, shape: tuple[int, ...]) -> 
         raise UsageError(f"the last axis of {dtype} values must be even, to fill whole bytes.")
     stored = (*shape[:-1], shape[-1] // per_item)
     if (needed := model.byte_count(dtype, stored)) != len(data):
-        raise UsageError(f"{dtype} values of shape {shape} take {needed:,} bytes, but the file holds {len(data):,}.")
+        raise UsageError(
+            f"{dtype} values of shape {shape} take {needed:,} bytes, but the file holds {len(data):,}."
+        )
     return Contents([model.held("", model.view(data, dtype, stored))])
 
 

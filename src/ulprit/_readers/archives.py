@@ -25,7 +25,15 @@ def explaining() -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, ValueError, OSError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        struct.error,
+        EOFError,
+        RuntimeError,
+        ValueError,
+        OSError,
+    ) as error:
         raise UsageError(f"the archive is cut or corrupt: {error}.") from None
 
 

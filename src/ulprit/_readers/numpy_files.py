@@ -83,7 +83,9 @@ def _header(file: IO[bytes], total: int, hints: model.Hints) -> _Header:
     needed = model.byte_count(dtype, shape)
     if needed != total - size:
         cause = "It is cut or corrupt" if needed > total - size else "It is corrupt, or holds several arrays"
-        raise UsageError(f"the header claims {needed:,} bytes of data, but the file holds {total - size:,}. {cause}.")
+        raise UsageError(
+            f"the header claims {needed:,} bytes of data, but the file holds {total - size:,}. {cause}."
+        )
     return _Header(dtype, order, shape, bool(fortran), size)
 
 

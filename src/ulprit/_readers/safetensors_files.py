@@ -84,7 +84,9 @@ def load(path: str | os.PathLike[str], *, kind: str) -> Stored:
     with model.naming(Path(path)), open(path, "rb") as file:
         stored = parse(model.mapped(file))
         if stored.kind != kind:
-            raise UsageError(f"this is {f'a {stored.kind}' if stored.kind else 'a plain file'}, not a {kind}.")
+            raise UsageError(
+                f"this is {f'a {stored.kind}' if stored.kind else 'a plain file'}, not a {kind}."
+            )
         return stored
 
 

@@ -87,5 +87,7 @@ def read(
         with model.naming(name or "its tensor"):
             contents.tensors.append(model.held(name, _arrays.as_array(value)))
     if skipped:
-        contents.notes.append(f"Entries that hold no numbers were skipped: {len(skipped)}, first {skipped[0]!r}.")
+        contents.notes.append(
+            f"Entries that hold no numbers were skipped: {len(skipped)}, first {skipped[0]!r}."
+        )
     return contents

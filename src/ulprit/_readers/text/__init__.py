@@ -66,7 +66,9 @@ class _Reader:
 
     def _double_spaced(self, row: int) -> bool:
         """Whether the table goes on: a blank line between two like rows is taken as spacing, not as an end."""
-        following = next((line for line in self.lines[row + 1 : row + 4] if not _ORNAMENT.fullmatch(line.text)), None)
+        following = next(
+            (line for line in self.lines[row + 1 : row + 4] if not _ORNAMENT.fullmatch(line.text)), None
+        )
         if not self.rows or following is None or "``" in self.lines[row].text:
             return False
         found = tables.row(*following, self.decimal)
@@ -102,7 +104,9 @@ class _Reader:
                 continue
             self._flush()
             # In "shape (3, 5), out = tensor(", the name is what follows the last comma.
-            before = re.split(r"[,;] (?![^()\[\]]*[)\]])", text[max(label, start.start() - 200) : start.start()])[-1]
+            before = re.split(
+                r"[,;] (?![^()\[\]]*[)\]])", text[max(label, start.start() - 200) : start.start()]
+            )[-1]
             name = lines.title(before.removesuffix("np.").removesuffix("torch."))
             self.tensors.append(replace(found.tensor, name=name or self.heading))
             row, column, label, any_found = found.row, found.column, found.column, True
@@ -127,7 +131,9 @@ class _Reader:
             # A damaged row must not pass for a title, or the table would silently lose it.
             fractions = sum(numbers.is_cell(cell) and not cell.isdigit() for cell in found.cells)
             following = tables.row(*self.lines[min(row + 1, len(self.lines) - 1)], self.decimal)
-            beside = self.rows[-1] if self.rows else following if following and following.foreign is None else None
+            beside = (
+                self.rows[-1] if self.rows else following if following and following.foreign is None else None
+            )
             if fractions and beside and len(beside.cells) == len(found.cells):
                 what = f"{found.foreign[:40]!r} is not a number" if found.foreign else "a cell is empty"
                 raise UsageError(f"in the table at line {line.number}, {what}.")
@@ -170,7 +176,12 @@ def _series(unread: list[lines.Line]) -> list[model.Tensor]:
 
 def read(data: bytes, hints: model.Hints) -> model.Contents:
     text = lines.decode(data)
-    if text.lstrip().startswith(("{", "[")) and '"' in text or "null" in text and text.lstrip().startswith("["):
+    if (
+        text.lstrip().startswith(("{", "["))
+        and '"' in text
+        or "null" in text
+        and text.lstrip().startswith("[")
+    ):
         document = documents.parse(text)
         if document is not None:
             if tensors := list(documents.tensors(document, hints.decimal)):
@@ -184,7 +195,9 @@ def read(data: bytes, hints: model.Hints) -> model.Contents:
             reader.run(advance)
     if not reader.tensors:
         if tensors := _series(reader.unread):
-            return model.Contents(tensors, ["It shows no tensor, so the numbers after each name were read as one."])
+            return model.Contents(
+                tensors, ["It shows no tensor, so the numbers after each name were read as one."]
+            )
         raise UsageError(
             "the text holds no numbers in a form that ulprit reads: "
             "lists in brackets, rows of numbers, '[i] = value' lines or JSON."

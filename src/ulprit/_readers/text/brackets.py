@@ -24,7 +24,9 @@ _TOKEN = re.compile(
       | (?P<separator>[,;]) | (?P<other>[^\s,;\[\]]+))""",
     re.VERBOSE,
 )
-_ATTRIBUTE = re.compile(r"""[\s,]*+(\w+(?:[ ]ndim)?)=(\([^()]*\)|\[[^\[\]]*\]|<[^<>]*>|'[^']*'|[\w.]+(?:[ ]\(0x\w+\))?)""")
+_ATTRIBUTE = re.compile(
+    r"""[\s,]*+(\w+(?:[ ]ndim)?)=(\([^()]*\)|\[[^\[\]]*\]|<[^<>]*>|'[^']*'|[\w.]+(?:[ ]\(0x\w+\))?)"""
+)
 # What tch and candle print under the values.
 _FOOTER = re.compile(r"\s*Tensor\[\[([\d, ]*)\], (\w+)[^\]]*\]$")
 
@@ -57,7 +59,9 @@ class _Block:
             return f"{token['other'][:40]!r} is not a number"
         if token["open"]:
             if len(self.open) == model.MAX_DEPTH:
-                raise UsageError(f"the brackets at line {self.line} are nested deeper than {model.MAX_DEPTH} levels.")
+                raise UsageError(
+                    f"the brackets at line {self.line} are nested deeper than {model.MAX_DEPTH} levels."
+                )
             if self.open:
                 self.open[-1].count += 1
             self.open.append(_Axis())
@@ -149,7 +153,9 @@ def _join_decimal_commas(block: _Block, decimal: str | None) -> list[str]:
     return []
 
 
-def _attributes(lines: Sequence[Line], row: int, column: int, opening: str) -> tuple[dict[str, str], int, int]:
+def _attributes(
+    lines: Sequence[Line], row: int, column: int, opening: str
+) -> tuple[dict[str, str], int, int]:
     """What follows the values: ", dtype=float32, shape=(2000,)", perhaps over several lines."""
     found: dict[str, str] = {}
     while True:

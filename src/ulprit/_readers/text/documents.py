@@ -29,7 +29,9 @@ def parse(text: str) -> object | None:
             if all(line.startswith("{") and line.rstrip().endswith("}") for line in lines):
                 return [decoder.decode(line) for line in lines]
             if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
-                raise UsageError(f"the text is cut at line {error.lineno}: its brackets never close.") from None
+                raise UsageError(
+                    f"the text is cut at line {error.lineno}: its brackets never close."
+                ) from None
             return None
     except RecursionError:
         raise UsageError(_TOO_DEEP) from None
@@ -73,15 +75,21 @@ def tensors(value: Any, decimal: str | None, path: tuple[str, ...] = ()) -> Iter
     name = ".".join(path)
     if isinstance(value, dict):
         key = next((key for key in ("data", "values") if key in value), None)
-        described = key and value.keys() & {"shape", "dtype"} and value.keys() <= {key, "shape", "dtype", "name"}
+        described = (
+            key and value.keys() & {"shape", "dtype"} and value.keys() <= {key, "shape", "dtype", "name"}
+        )
         if described and (grid := _grid(value[key])):
             shape, items = grid
             if "shape" in value:
                 sizes = value["shape"] if isinstance(value["shape"], list) else [None]
-                sizes = [int(n) if isinstance(n, str) and n.isdecimal() and len(n) < 19 else None for n in sizes]
+                sizes = [
+                    int(n) if isinstance(n, str) and n.isdecimal() and len(n) < 19 else None for n in sizes
+                ]
                 shape = model.checked_shape(sizes, name or "the tensor")
                 if math.prod(shape) != len(items):
-                    raise UsageError(f"{name or 'the tensor'} claims shape {shape} but holds {len(items):,} values.")
+                    raise UsageError(
+                        f"{name or 'the tensor'} claims shape {shape} but holds {len(items):,} values."
+                    )
             dtype = numbers.dtype_named(str(value.get("dtype")))
             if tensor := _tensor(str(value.get("name", name)), shape, items, dtype, decimal):
                 yield tensor

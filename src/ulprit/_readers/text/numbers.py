@@ -39,7 +39,10 @@ def with_points(cells: Sequence[str], decimal: str | None, line: int) -> tuple[l
     marked = [cell for cell in cells if "," in cell]
     if marked and decimal is None:
         commas = any(not _GROUPED.fullmatch(cell) for cell in marked)
-        points = any("." in c and not _COMMA.fullmatch(c) and not re.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+", c) for c in cells)
+        points = any(
+            "." in c and not _COMMA.fullmatch(c) and not re.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+", c)
+            for c in cells
+        )
         if commas == points:
             raise ambiguous(marked[0], line)
         decimal = "comma" if commas else "point"
@@ -155,7 +158,9 @@ class Numbers:
         known = tuple(n if gap is None else None for n, gap in axes)
         if lengths is not None and len(lengths) == len(shape):
             if any(n != m if gap is None else n > m for (n, gap), m in zip(axes, lengths, strict=True)):
-                raise UsageError(f"the tensor at line {self._line} does not have its stated shape {tuple(lengths)}.")
+                raise UsageError(
+                    f"the tensor at line {self._line} does not have its stated shape {tuple(lengths)}."
+                )
             known = tuple(lengths)
         printed = model.Printed(
             slack=slack.reshape(stored),

@@ -31,7 +31,9 @@ def cells(text: str, separator: str) -> list[str]:
         return [cell.strip('"') for cell in text.split()]
     if '"' in text:
         try:
-            return [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True))]
+            return [
+                cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+            ]
         except csv.Error:
             return [text]
     parts = text.split(", " if separator == "," and ", " in text and "." not in text else separator)
@@ -82,7 +84,9 @@ def _check_commas(rows: Sequence[Row], decimal: str | None) -> None:
 def _counts(found: Sequence[str]) -> bool:
     """Whether these are 0, 1, 2... or 1, 2, 3..., perhaps with a gap."""
     head = found[: found.index(_GAP)] if _GAP in found else found
-    return len(found) > 1 and any(list(head) == [str(first + i) for i in range(len(head))] for first in (0, 1))
+    return len(found) > 1 and any(
+        list(head) == [str(first + i) for i in range(len(head))] for first in (0, 1)
+    )
 
 
 def _build(
@@ -149,7 +153,9 @@ def tensor(
         if not columns and _counts(rows[0].cells):
             trimmed = trimmed[1:]
             notes.append(f"Line {rows[0].line} was read as the numbers of the columns.")
-        if all(len(row.cells) > 1 or row.cells == [_GAP] for row in trimmed) and _counts([r.cells[0] for r in trimmed]):
+        if all(len(row.cells) > 1 or row.cells == [_GAP] for row in trimmed) and _counts(
+            [r.cells[0] for r in trimmed]
+        ):
             trimmed = [row._replace(cells=row.cells[1:] or [_GAP]) for row in trimmed]
             notes.append(f"The first column from line {trimmed[0].line} was read as the numbers of the rows.")
     if not notes:

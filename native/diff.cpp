@@ -1,0 +1,137 @@
+// The pass of `ulprit diff`. Neither side is the reference, so the rule is symmetric; and it counts against
+// two bounds at once, because a floor that is only estimated leaves a band in which nothing is known.
+#include <cmath>
+#include <limits>
+
+#include "binding.hpp"
+#include "decode.hpp"
+#include "parallel.hpp"
+
+using namespace ulprit;
+
+namespace {
+
+// Decoded blocks of both sides stay in the L1 cache.
+constexpr Index kBlock = 1024, kChunk = 128 * kBlock;
+
+// Allows max(atol + rtol * size, least).
+struct Bound {
+    double rtol, atol, least;
+};
+
+struct Tally {
+    Index differing = 0, outside = 0, far = 0, special = 0, worst = -1;
+    double ratio = -1, max_abs = 0;
+
+    void merge(const Tally& later) {
+        differing += later.differing, outside += later.outside, far += later.far, special += later.special;
+        max_abs = std::max(max_abs, later.max_abs);
+        if (later.ratio > ratio) ratio = later.ratio, worst = later.worst;
+    }
+};
+
+template <class T, class V>
+struct Pass {
+    static constexpr Index kLanes = sizeof(V) / sizeof(T);
+    static constexpr T kMax = std::numeric_limits<T>::max();
+    Bound near, far;
+
+    static ULPRIT_INLINE V allowed(const Bound& bound, V size) {
+        return vmax(splat(T(bound.atol)) + splat(T(bound.rtol)) * size, splat(T(bound.least)));
+    }
+
+    // `count` is a multiple of the lanes. Two NaNs are equal; any other pair with a NaN or infinity is special.
+    template <bool kSlack>
+    void block(const T* a, const T* b, const T* slack, Index count, Index offset, Tally& tally) const {
+        using Mask = decltype(V{} < V{});
+        Mask differing{}, outside{}, beyond{}, special{};
+        V largest{}, record = splat(T(tally.ratio));
+        for (Index i = 0; i < count; i += kLanes) {
+            const V x = load<V>(a + i), y = load<V>(b + i), size = vmax(abs(x), abs(y));
+            Mask differs = (x != y) & ((x == x) | (y == y));
+            const Mask finite = (abs(x) <= kMax) & (abs(y) <= kMax), odd = differs & ~finite;
+            const V gap = bit_cast<V>(bit_cast<Mask>(abs(x - y)) & finite);
+            V excess = gap;
+            if constexpr (kSlack) {  // numbers that agree to their printed digits do not differ
+                excess = vmax(gap - load<V>(slack + i), V{});
+                differs = odd | (excess > 0);
+            }
+            const V limit = allowed(near, size);
+            differing -= differs, special -= odd;
+            outside -= excess > limit, beyond -= excess > allowed(far, size);
+            largest = vmax(gap, largest);
+            if (__builtin_expect(any(differs & (odd | (excess > record * limit) | (record < 0))), 0)) {
+                for (Index lane = 0; lane < kLanes; ++lane) {
+                    // With no allowance at all the largest difference is the worst, and a special value is worse.
+                    const double over = limit[lane] > 0 ? double(excess[lane]) / limit[lane] : double(excess[lane]);
+                    const double ratio = odd[lane] ? INFINITY : std::min<double>(over, kMax);
+                    if (differs[lane] && ratio > tally.ratio) tally.ratio = ratio, tally.worst = offset + i + lane;
+                }
+                record = splat(T(tally.ratio));
+            }
+        }
+        for (Index lane = 0; lane < kLanes; ++lane) {
+            tally.differing += differing[lane], tally.special += special[lane];
+            tally.outside += outside[lane] + special[lane], tally.far += beyond[lane] + special[lane];
+            tally.max_abs = std::max<double>(tally.max_abs, largest[lane]);
+        }
+    }
+
+    Tally chunk(const Codec& left, const char* a, const Codec& right, const char* b, const double* slack,
+                Index start, Index end) const {
+        Tally tally;
+        T x[kBlock], y[kBlock], room[kBlock];
+        const bool alike = left.kind == right.kind && left.swapped == right.swapped &&
+                           (left.kind != Kind::Table || !std::memcmp(left.table, right.table, sizeof left.table));
+        const bool wide_integers = is_wide_integer(left) && is_wide_integer(right);
+        for (; start < end; start += kBlock) {
+            const Index count = std::min(kBlock, end - start), padded = ceil_div(count, kLanes) * kLanes;
+            const char *from_a = a + start * left.width, *from_b = b + start * right.width;
+            if (alike && !std::memcmp(from_a, from_b, count * left.width)) continue;
+            left.decode(from_a, left.width, count, x);
+            right.decode(from_b, right.width, count, y);
+            // Beyond 2^53, different integers can decode alike.
+            for (Index i = 0; wide_integers && i < count; ++i)
+                if (x[i] == y[i] && left.element<std::uint64_t>(from_a + 8 * i) != right.element<std::uint64_t>(from_b + 8 * i))
+                    x[i] = 0, y[i] = 1;
+            for (Index i = count; i < padded; ++i) x[i] = y[i] = room[i] = 0;
+            if (slack) std::copy_n(slack + start, count, room);
+            slack ? block<true>(x, y, room, padded, start, tally) : block<false>(x, y, room, padded, start, tally);
+        }
+        return tally;
+    }
+
+    static bool is_wide_integer(const Codec& codec) { return codec.kind == Kind::Int64 || codec.kind == Kind::UInt64; }
+};
+
+}  // namespace
+
+// tally(a, codec, b, codec, slack or None, near, far) -> (differing, outside, far, special, worst, ratio, max_abs)
+// The arrays are contiguous, and a bound is (rtol, atol, least). `worst` is -1 if nothing differs.
+ULPRIT_FUNCTION(tally) {
+    PyObject *a_object, *a_codec, *b_object, *b_codec, *slack_object;
+    Bound near, far;
+    parse(args, "OOOOO(ddd)(ddd)", &a_object, &a_codec, &b_object, &b_codec, &slack_object, &near.rtol, &near.atol,
+          &near.least, &far.rtol, &far.atol, &far.least);
+    const Buffer a(a_object), b(b_object), room(slack_object == Py_None ? a_object : slack_object);
+    const Codec left(a_codec, a), right(b_codec, b);
+    require(a.contiguous() && b.contiguous(), "an array is not contiguous");
+    require(a.size() == b.size(), "the arrays differ in size");
+    const Index size = a.size();
+    const double* slack = slack_object == Py_None ? nullptr : room.dense<double>(size);
+    const auto fits_float = [](const Codec& codec) { return codec.width < 4 || codec.kind == Kind::Float32; };
+    const bool narrow = !slack && fits_float(left) && fits_float(right);
+    std::vector<Tally> parts(ceil_div(size, kChunk));
+    {
+        WithoutGil released;
+        parallel_for(parts.size(), 2, [&](Index c) {
+            const Index start = c * kChunk, end = std::min(size, start + kChunk);
+            parts[c] = narrow ? Pass<float, F32x8>{near, far}.chunk(left, a.data(), right, b.data(), slack, start, end)
+                              : Pass<double, F64x4>{near, far}.chunk(left, a.data(), right, b.data(), slack, start, end);
+        });
+    }
+    Tally total;
+    for (const Tally& part : parts) total.merge(part);
+    return Py_BuildValue("nnnnndd", total.differing, total.outside, total.far, total.special, total.worst, total.ratio,
+                         total.max_abs);
+}

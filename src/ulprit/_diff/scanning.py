@@ -1,0 +1,142 @@
+"""Passes over a pair of arrays in bounded pieces, and a sample of them for the estimates."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulprit import _native
+from ulprit._arrays import Array
+from ulprit._diff.alignment import Pair, Side, unpacked
+from ulprit._diff.noise import Floats, Floor
+
+# A piece that has to be copied takes at most 32 MiB on each side.
+_PIECE = 1 << 22
+# Gives the scale to about 1%, and costs little beside a pass over a large tensor.
+SAMPLE = 1 << 12
+# With fewer nonzero values than this in the sample, the scale is sought in the whole tensor.
+_ENOUGH = 64
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+class Tally(NamedTuple):
+    differing: int = 0
+    outside: int = 0
+    far: int = 0
+    special: int = 0
+    """Pairs with a NaN or an infinity on one side only, or with different ones."""
+    worst: int = -1
+    ratio: float = -1.0
+    max_abs: float = 0.0
+
+
+class Sample(NamedTuple):
+    """Values at the same places on both sides, each with the slack of its digits."""
+
+    places: NDArray[np.int64]
+    a: Floats
+    b: Floats
+    slack_a: Floats
+    slack_b: Floats
+
+
+def _pieces(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+    """Indices that cover an array in row order."""
+    if math.prod(shape) <= _PIECE:
+        yield (...,)
+    elif (inner := math.prod(shape[1:])) <= _PIECE:
+        rows = _PIECE // inner
+        yield from ((slice(start, start + rows),) for start in range(0, shape[0], rows))
+    else:
+        yield from ((row, *rest) for row in range(shape[0]) for rest in _pieces(shape[1:]))
+
+
+def _piece(array: Array, index: tuple[Any, ...]) -> Array:
+    return unpacked(Array(np.ascontiguousarray(array.bits[index]).reshape(-1), array.format))
+
+
+def slack(side: Side) -> Floats | None:
+    """A decimal is read to the nearest float64, which can take it just past the end of its interval."""
+    if side.slack is None:
+        return None
+    values = np.nan_to_num(side.array.values(), posinf=0, neginf=0)
+    return np.asarray(side.slack + (side.slack > 0) * 2.0**-51 * np.abs(values))
+
+
+def tally(pair: Pair, floor: Floor, advance: Callable[[float], None] = lambda _: None) -> Tally:
+    """`advance` is told each fraction of the work as it is done."""
+    slacks = [found for side in (pair.a, pair.b) if (found := slack(side)) is not None]
+    room = np.asarray(sum(slacks)) if slacks else None
+    total, offset = Tally(), 0
+    for index in _pieces(pair.a.array.bits.shape) if pair.count else ():
+        a, b = _piece(pair.a.array, index), _piece(pair.b.array, index)
+        piece = None if room is None else np.ascontiguousarray(room[index])
+        codecs = _native.codec(a.format), _native.codec(b.format)
+        part = Tally(*_native.core.tally(a.bits, codecs[0], b.bits, codecs[1], piece, *floor))
+        worst = (offset + part.worst, part.ratio) if part.ratio > total.ratio else (total.worst, total.ratio)
+        total = Tally(
+            total.differing + part.differing,
+            total.outside + part.outside,
+            total.far + part.far,
+            total.special + part.special,
+            *worst,
+            max(total.max_abs, part.max_abs),
+        )
+        offset += a.bits.size
+        advance(a.bits.size / (pair.count * pair.components))
+    return total
+
+
+def _gather(array: Array, places: NDArray[np.int64]) -> Array:
+    bits = array.bits
+    take = bits.reshape(-1).__getitem__ if bits.flags.c_contiguous else bits.flat.__getitem__
+    if not array.format.packed:
+        return Array(np.asarray(take(places)), array.format)
+    both = unpacked(Array(np.asarray(take(places // 2)), array.format))
+    return both._replace(bits=both.bits[2 * np.arange(len(places)) + places % 2])
+
+
+def value(array: Array, place: int) -> float:
+    """An `int` for an integer format, since float64 does not hold them all."""
+    one = _gather(array, np.array([place]))
+    if one.format.bits == 64 and not one.format.is_float:
+        return int(one.bits.astype(np.uint64).view(one.format.name)[0])
+    return float(one.values()[0]) if one.format.is_float else int(one.values()[0])
+
+
+def at(pair: Pair, places: NDArray[np.int64]) -> Sample:
+    a, b = (_gather(side.array, places).values() for side in (pair.a, pair.b))
+    slacks = [
+        np.zeros(len(places)) if (s := slack(side)) is None else s.reshape(-1)[places]
+        for side in (pair.a, pair.b)
+    ]
+    return Sample(places, a, b, *slacks)
+
+
+def _spread(size: int, count: int) -> NDArray[np.int64]:
+    """Even steps would fall on the same columns of every row; the golden ratio's have no period."""
+    if size <= count:
+        return np.arange(size)
+    return np.sort((np.arange(count) * _GOLDEN_RATIO % 1 * size).astype(np.int64))
+
+
+def sample(pair: Pair) -> Sample:
+    return at(pair, _spread(pair.count * pair.components, SAMPLE))
+
+
+def nonzero_sample(pair: Pair, first: Sample) -> Sample:
+    """A sample of a sparse tensor's nonzero values, or `first` if that has enough of them."""
+    size = pair.count * pair.components
+    telling = np.isfinite(first.a) & np.isfinite(first.b) & ((first.a != 0) | (first.b != 0))
+    if size <= SAMPLE or np.count_nonzero(telling) >= _ENOUGH:
+        return first
+    found, offset = [], 0
+    for index in _pieces(pair.a.array.bits.shape):
+        a, b = _piece(pair.a.array, index), _piece(pair.b.array, index)
+        places = np.flatnonzero((a.bits != 0) | (b.bits != 0))
+        found.append(offset + places[_spread(len(places), SAMPLE)])
+        offset += a.bits.size
+    places = np.concatenate(found)
+    return at(pair, places[_spread(len(places), SAMPLE)])
