@@ -55,6 +55,13 @@ def describe(dtype: object) -> tuple[Format, bool]:
         raise UnsupportedTypeError(f"Arrays of dtype {dtype} are not supported.") from None
 
 
+@functools.cache
+def dtype_name(dtype: object) -> str:
+    """The one name that a dtype has in every framework."""
+    format, is_complex = describe(dtype)
+    return f"complex{2 * format.bits}" if is_complex else format.name
+
+
 def is_torch(value: object) -> "TypeGuard[torch.Tensor]":
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -79,65 +86,68 @@ def as_array(value: object) -> Array:
         raise UnsupportedTypeError(
             f"Expected a PyTorch, NumPy or JAX array or a number, but got {type(value).__name__}."
         )
+    if type(value) is not np.ndarray:
+        require_values(value)
+    format, is_complex = describe(value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype)
     array = np.asarray(value)
-    format, is_complex = describe(array.dtype)
     holder = np.dtype(f"u{format.itemsize}").newbyteorder(array.dtype.byteorder)
     return Array((array[..., None] if is_complex else array).view(holder), format, is_complex)
 
 
-class _Memory:
-    """Lends a tensor's memory to NumPy. `Tensor.numpy()` would mark the storage as fixed in size for good."""
-
-    __slots__ = ("__array_interface__", "owner")
-
-    def __init__(self, owner: object, interface: dict[str, object]) -> None:
-        self.owner = owner
-        self.__array_interface__ = interface
-
-
 def _from_torch(tensor: "torch.Tensor") -> Array:
-    if tensor.is_meta:
-        raise UsageError("A meta tensor has no values. Create it on a real device.")
+    require_values(tensor)
     if tensor.is_nested:
         raise UnsupportedTypeError("A nested tensor has no single shape. Pass tensor.unbind() instead.")
     format, is_complex = describe(tensor.dtype)
     if tensor.layout is not sys.modules["torch"].strided:
         tensor = tensor.detach().to_dense()
+    return Array(np.asarray(borrow(tensor, format.itemsize, is_complex)), format, is_complex)
+
+
+def require_values(value: Any) -> None:
+    """Refuse an array that only stands for values."""
+    if is_torch(value):
+        if value.is_meta:
+            raise UsageError("A meta tensor has no values. Create it on a real device.")
+    elif is_jax(value):
+        if isinstance(value, sys.modules["jax"].core.Tracer):
+            raise UsageError(
+                "A traced JAX array has no values yet. Pass the result of the transformed function."
+            )
+        if value.is_deleted():
+            raise UsageError("This JAX array was deleted or donated, so it has no values.")
+    elif "numpy.ma" in sys.modules and np.ma.is_masked(value):
+        raise UnsupportedTypeError("A masked element has no value. Pass array.filled(...) instead.")
+
+
+def borrow(tensor: "torch.Tensor", itemsize: int, is_complex: bool) -> Any:
+    """A strided tensor's bits as a buffer. `Tensor.numpy()` would fix the storage's size for good."""
     if not tensor.is_cpu or tensor.is_neg() or (is_complex and tensor.is_conj()):
-        tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
-    size = format.itemsize
-    step = size * 2 if is_complex else size
-    shape, strides = tuple(tensor.shape), tensor.stride()
-    tail = (2,) if is_complex else ()
-    if 0 in shape:
-        return Array(np.empty(shape + tail, f"u{size}"), format, is_complex)
-    last = tensor.storage_offset() + sum([(n - 1) * s for n, s in zip(shape, strides, strict=True)])
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     try:
         storage = tensor.untyped_storage()
-        held = storage.nbytes() if storage.data_ptr() else 0
-    except (RuntimeError, NotImplementedError):
-        held = 0
-    if (last + 1) * step > held:
+        return _native.core.borrow(
+            storage,
+            storage.data_ptr(),
+            storage.nbytes(),
+            tensor.storage_offset(),
+            tensor.shape,
+            tensor.stride(),
+            itemsize,
+            is_complex,
+        )
+    except (RuntimeError, ValueError) as error:
         raise UnsupportedTypeError(
             f"This {type(tensor).__name__} holds no memory of its own to read (it is a wrapper, a fake "
             "tensor, or its storage was freed). Pass a plain tensor."
-        )
-    interface = {
-        "version": 3,
-        "data": (tensor.data_ptr(), False),
-        "typestr": f"=u{size}",
-        "shape": shape + tail,
-        "strides": tuple([s * step for s in strides]) + (size,) * is_complex,
-    }
-    return Array(np.asarray(_Memory(storage, interface)), format, is_complex)
+        ) from error
 
 
 def torch_dtype(dtype: object) -> "torch.dtype":
     """PyTorch's dtype for a name, a format or another framework's dtype."""
     import torch
 
-    format, is_complex = describe(dtype)
-    name = f"complex{2 * format.bits}" if is_complex else format.name
+    name = dtype_name(dtype)
     found = getattr(torch, name, None)
     # PyTorch's int4 and uint4 are placeholders that no op takes.
     if not isinstance(found, torch.dtype) or name in ("int4", "uint4"):

@@ -18,6 +18,7 @@ from ulprit import formats
 from ulprit._errors import UsageError
 
 _COMPLEX = ("complex32", "complex64", "complex128")
+_FP4 = ("float4_e2m1fn", "float4_e2m1fn_x2")
 _EXACT = (0.0, 0.0)
 
 
@@ -122,10 +123,14 @@ def resolve(tolerances: object) -> Tolerances:
         return tolerances
     if not isinstance(tolerances, Mapping):
         raise UsageError(f'tolerances must be "torch" or a mapping from dtypes to rows, not {tolerances!r}.')
-    pairs = dict(DEFAULT_TOLERANCES._pairs)
+    pairs = {}
     for dtype, row in tolerances.items():
         # A bare pair is refused: vLLM writes (atol, rtol) and PyTorch (rtol, atol).
         if not isinstance(row, Mapping) or set(row) != {"atol", "rtol"}:
             raise UsageError(f'The row for {dtype} must be {{"atol": ..., "rtol": ...}}, not {row!r}.')
         pairs[row_name(dtype)] = checked("atol", row["atol"]), checked("rtol", row["rtol"])
-    return Tolerances(pairs)
+    # Packing changes no value, so a row for either form of fp4 serves both.
+    for name, twin in (_FP4, _FP4[::-1]):
+        if name in pairs:
+            pairs.setdefault(twin, pairs[name])
+    return Tolerances(DEFAULT_TOLERANCES._pairs | pairs)

@@ -1,0 +1,320 @@
+// Compares two arrays under a fixed tolerance, in one pass that also gathers what explains a failure.
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "compare_loops.hpp"
+
+using namespace ulprit;
+using namespace ulprit::comparison;
+
+namespace {
+
+// Elements in a chunk: about 60 us of work, the cost of starting a thread.
+constexpr Index kChunk = 1 << 18;
+// Together these bound the memory for tallies and threads; fewer threads already fill the memory bus.
+constexpr Index kMostChunks = 256, kMostThreads = 16;
+
+// Works through the panels of one chunk.
+template <class T>
+class Worker {
+    using L = Loops<T>;
+
+   public:
+    Tally tally;
+    Places places;
+
+    Worker(const Operand& actual, const Operand& expected, const Layout& layout, const Rule& rule)
+        : actual_(actual), expected_(expected), layout_(layout), rule_(rule), loops_(rule) {}
+
+    void run(Index from, Index to) {
+        const bool complex = actual_.complex() || expected_.complex();
+        const std::unique_ptr<T[]> turned(layout_.turned ? new T[layout_.panel_rows * layout_.panel_columns] : nullptr);
+        for (Index number = from; number < to; ++number) {
+            const Tile panel = layout_.panel(number);
+            if (turned && !complex) decode_turned(expected_.codec, panel.patch[1], panel.rows, panel.columns, turned.get());
+            const Index height = turned ? kTile / panel.columns : panel.rows;
+            for (Index row = 0; row < panel.rows; row += height) {
+                const Tile tile = panel.band(row, std::min(height, panel.rows - row));
+                const Patch& next = tile.patch[0];
+                if (turned && next.stride == actual_.codec.width && row + 2 * height <= panel.rows)
+                    prefetch_runs(next.data + height * next.row_stride, next.row_stride, height, tile.columns * next.stride);
+                if (complex || !by_vectors(tile, turned ? &turned[row * panel.columns] : nullptr)) by_elements(tile);
+            }
+        }
+    }
+
+   private:
+    static const char* bytes(const T* values) { return reinterpret_cast<const char*>(values); }
+
+    // Scans the stored bits themselves where both sides are dense and of one common float format.
+    bool scan_in_place(const Tile& tile, typename L::Scan& scan) const {
+        const Kind kind = actual_.codec.kind;
+        if (kind != expected_.codec.kind || !actual_.dense(tile.patch[0], tile.rows, tile.columns) ||
+            !expected_.dense(tile.patch[1], tile.rows, tile.columns))
+            return false;
+        const auto with = [&](auto reader) {
+            scan = loops_.template scan<decltype(reader)>(tile.patch[0].data, tile.patch[1].data, tile.size());
+            return true;
+        };
+        if constexpr (std::is_same_v<T, float>) {
+            if (kind == Kind::BFloat16) return with(typename L::BFloat16{});
+#if defined(__F16C__)
+            if (kind == Kind::Float16) return with(typename L::Float16{});
+#endif
+        }
+        return (kind == Kind::Float32 || kind == Kind::Float64) && with(typename L::Plain{});
+    }
+
+    // False, with nothing tallied, if the tile holds values that T cannot subtract.
+    bool by_vectors(const Tile& tile, const T* turned) {
+        const Index size = tile.size(), padded = ceil_div(size, kPad) * kPad;
+        bool decoded = false;
+        const auto decode = [&] {
+            if (std::exchange(decoded, true)) return;
+            actual_.decode(tile.patch[0], tile.rows, tile.columns, a_);
+            if (turned) std::copy_n(turned, size, e_);
+            else expected_.decode(tile.patch[1], tile.rows, tile.columns, e_);
+            for (T* values : {a_, e_}) std::fill(values + size, values + padded, T(0));
+        };
+        const auto scan_decoded = [&] { return loops_.template scan<typename L::Plain>(bytes(a_), bytes(e_), padded); };
+        typename L::Scan scan;
+        if (turned || !scan_in_place(tile, scan)) {
+            decode();
+            scan = scan_decoded();
+        }
+        NonFinite non_finite;
+        bool expected_non_finite = false;
+        if (!(scan.max_abs < L::kHuge)) {
+            decode();
+            non_finite = L::clear_non_finite(a_, e_, padded, rule_.equal_nan, wide_marks_, expected_non_finite);
+            scan = scan_decoded();
+            if (!(scan.max_abs < L::kHuge)) return false;
+        }
+        const double reach = double(scan.largest) + scan.max_abs;  // of |actual|, but for rounding
+        if ((actual_.long_integers() || expected_.long_integers()) && reach >= 0x1p52) return false;
+
+        tally.flushed += scan.flushed;
+        tally.largest = expected_non_finite ? kInfinity : std::max<double>(tally.largest, scan.largest);
+        if (may_have_rounded(scan)) {
+            decode();
+            take_maxima_again(size, scan);
+        } else {
+            tally.max_abs = std::max<double>(tally.max_abs, scan.max_abs);
+            tally.max_ulp = std::max(tally.max_ulp, rule_.precision ? scan.max_ratio * loops_.ulps_per_ratio : scan.max_abs);
+        }
+        if (scan.close && !non_finite.total()) return true;
+
+        decode();
+        if (non_finite.total()) {
+            std::copy_n(wide_marks_, padded, marks_);
+            if (tally.first_non_finite < 0)
+                tally.first_non_finite = tile.position_of(std::find(marks_, marks_ + size, kNonFinite) - marks_);
+            tally.non_finite.add(non_finite);
+        }
+        if (!scan.close && loops_.judge(a_, e_, padded, rule_.tolerance, errors_)) {
+            if (loops_.measure(a_, e_, errors_, padded, wide_marks_, tally) > tally.worst.back().needed_atol) offer_worst(tile);
+            if (reach * (1 + L::kMargin) >= std::min(rule_.highest, -rule_.lowest)) count_saturated(size);
+            const Mark kept = non_finite.total() ? kNonFinite : 0;
+            for (Index i = 0; i < padded; ++i) marks_[i] = (marks_[i] & kept) | Mark(wide_marks_[i]);
+            count_marks(marks_, padded, tally);
+        } else if (!non_finite.total()) {
+            return true;
+        }
+        places.note(layout_, tile, marks_);
+        return true;
+    }
+
+    // Whether a maximum may be raised by a difference that float rounded. Values of one format that are
+    // within half a binade of each other subtract exactly (Sterbenz), and so do all that fit as integers.
+    bool may_have_rounded(const typename L::Scan& scan) const {
+        if (!rule_.precision || scan.max_abs == 0) return false;
+        if (sizeof(T) == 8) return std::isinf(scan.max_ratio);
+        if (scan.max_ratio < 1 && actual_.codec.kind == expected_.codec.kind) return false;
+        return scan.max_abs >= T(tally.max_abs) || scan.max_ratio > ratio_taken_ || std::isinf(scan.max_ratio);
+    }
+
+    void take_maxima_again(Index size, const typename L::Scan& scan) {
+        // As integers, which the compiler may take the maximum of in any order.
+        std::int64_t max_abs = 0, max_ulp = 0;
+        const double smallest = rule_.smallest_normal;
+        for (Index i = 0; i < size; ++i) {
+            const double error = std::abs(double(a_[i]) - e_[i]);
+            const auto binade = bit_cast<std::int64_t>(double(e_[i])) & 0x7ff0000000000000;
+            max_abs = std::max(max_abs, bit_cast<std::int64_t>(error));
+            max_ulp = std::max(max_ulp, bit_cast<std::int64_t>(error / vmax(bit_cast<double>(binade), smallest)));
+        }
+        tally.max_abs = std::max(tally.max_abs, bit_cast<double>(max_abs));
+        tally.max_ulp = std::max(tally.max_ulp, bit_cast<double>(max_ulp) * (2 * loops_.ulps_per_ratio));
+        if (!std::isinf(scan.max_ratio)) ratio_taken_ = std::max(ratio_taken_, scan.max_ratio);
+    }
+
+    void offer_worst(const Tile& tile) {
+        for (Index i = 0, size = tile.size(); i < size; ++i) {
+            const double needed = loops_.needed_atol(errors_[i], e_[i]);
+            if (needed > tally.worst.back().needed_atol && errors_[i] != 0) tally.offer({needed, tile.position_of(i)});
+        }
+    }
+
+    void count_saturated(Index size) {
+        const T lowest = T(rule_.lowest), highest = T(rule_.highest);
+        int count = 0;
+        for (Index i = 0; i < size; ++i) count += (errors_[i] != 0) & ((a_[i] == lowest) | (a_[i] == highest));
+        tally.saturated += count;
+    }
+
+    // For complex numbers, integers beyond 2^52, and differences near overflow.
+    __attribute__((noinline)) void by_elements(const Tile& tile) {
+        const Patch &left = tile.patch[0], &right = tile.patch[1];
+        Mark any_mark = 0, *mark = marks_;
+        for (Index row = 0; row < tile.rows; ++row)
+            for (Index column = 0; column < tile.columns; ++column) {
+                const Number a = actual_.read(left.data + row * left.row_stride, left.stride, column);
+                const Number e = expected_.read(right.data + row * right.row_stride, right.stride, column);
+                any_mark |= *mark++ = element(a, e, tile.position + row * tile.row_step + column * tile.step);
+            }
+        if (!any_mark) return;
+        const Index padded = ceil_div(tile.size(), kPad) * kPad;
+        std::fill(mark, marks_ + padded, 0);
+        count_marks(marks_, padded, tally);
+        places.note(layout_, tile, marks_);
+    }
+
+    Mark element(const Number& a, const Number& e, Index position) {
+        if (!a.finite() || !e.finite()) {
+            if (!e.finite()) tally.largest = kInfinity;
+            if (a == e || (rule_.equal_nan && a.nan() && e.nan())) return 0;
+            NonFinite& counts = tally.non_finite;
+            ++(a.nan() ? (e.nan() ? counts.both_nan : counts.nan) : a.finite() ? counts.expected : counts.infinite);
+            if (tally.first_non_finite < 0) tally.first_non_finite = position;
+            return kNonFinite;
+        }
+        const double size = e.size();
+        tally.largest = std::max(tally.largest, size);
+        if (a == e) return 0;
+        const double error = distance(a, e), ulps = rule_.ulps(error, size);
+        tally.max_abs = std::max(tally.max_abs, error);
+        tally.max_ulp = std::max(tally.max_ulp, ulps);
+        tally.flushed += a == Number{};
+        if (rule_.tolerance.admits(a, e)) return 0;
+
+        const double gap = real_difference(a, e), low = 1 - Loops<double>::kMargin;
+        tally.sum += gap;
+        tally.above += gap > 0;
+        tally.smaller += a.real == e.real && a.imaginary == e.imaginary ? (gap < 0) == (e.real > 0) : a.size() < size;
+        for (const double part : {a.real, a.imaginary})
+            if (part == rule_.lowest || part == rule_.highest) {
+                ++tally.saturated;
+                break;
+            }
+        const double allowed = size ? rule_.tolerance.rtol * low * size : 0;
+        tally.offer({std::isfinite(allowed) ? error - allowed : error, position});
+        tally.needed_rtol = vmax(std::isfinite(size) ? (error - rule_.tolerance.atol * low) / size : kInfinity, tally.needed_rtol);
+        int exponent;
+        const double fraction = std::frexp(std::clamp(ulps, 1.0, double(1 << (kTopMark - 1))), &exponent);
+        return Mark(exponent + (fraction > 0.5));
+    }
+
+    const Operand &actual_, &expected_;
+    const Layout& layout_;
+    const Rule& rule_;
+    const L loops_;
+    T ratio_taken_ = 0;
+    alignas(64) T a_[kTile], e_[kTile], errors_[kTile];
+    alignas(64) typename L::Integer wide_marks_[kTile];
+    alignas(64) Mark marks_[kTile];
+};
+
+template <class T>
+void walk(const Operand& actual, const Operand& expected, const Layout& layout, const Rule& rule, Tally& tally, Places& places) {
+    if (layout.size <= kChunk) {
+        Worker<T> worker(actual, expected, layout, rule);
+        worker.run(0, layout.panels);
+        tally = worker.tally;
+        return places.add(std::move(worker.places));
+    }
+    const Index each = ceil_div(layout.panels, std::min(ceil_div(layout.size, kChunk), kMostChunks));
+    std::vector<Tally> tallies(ceil_div(layout.panels, each));
+    const Index chunks = tallies.size();
+    std::mutex lock;
+    WithoutGil released;
+    parallel_for(chunks, std::max<Index>(2, chunks / kMostThreads), [&](Index chunk) {
+        Worker<T> worker(actual, expected, layout, rule);
+        worker.run(chunk * each, std::min(layout.panels, (chunk + 1) * each));
+        tallies[chunk] = worker.tally;
+        const std::lock_guard<std::mutex> held(lock);  // a union is the same in any order
+        places.add(std::move(worker.places));
+    });
+    for (const Tally& part : tallies) tally.add(part);
+}
+
+PyObject* made(PyObject* object) {
+    if (!object) throw PythonError{};
+    return object;
+}
+
+using Owned = std::unique_ptr<PyObject, decltype(&Py_DecRef)>;
+
+template <class Make>
+Owned tuple_of(Index count, const Make& make) {
+    Owned tuple(made(PyTuple_New(count)), Py_DecRef);
+    for (Index i = 0; i < count; ++i) PyTuple_SetItem(tuple.get(), i, made(make(i)));
+    return tuple;
+}
+
+// (first, last, a byte of 0 or 1 for each folded index)
+PyObject* to_python(Hits hits) {
+    for (Mark& hit : hits.folded) hit = hit != 0;
+    const char* data = hits.folded.empty() ? "" : reinterpret_cast<const char*>(hits.folded.data());
+    return Py_BuildValue("nny#", hits.first, hits.last, data, Index(hits.folded.size()));
+}
+
+// (position, actual, expected), each number as (real, rest, imaginary)
+PyObject* to_python(Index position, const Operand& actual, const Operand& expected) {
+    const Number a = actual.at(position), e = expected.at(position);
+    return Py_BuildValue("n(ddd)(ddd)", position, a.real, a.rest, a.imaginary, e.real, e.rest, e.imaginary);
+}
+
+// In the order of `Details` in ulprit/_compare/failure.py.
+PyObject* details(const Operand& actual, const Operand& expected, const Layout& layout, const Tally& tally, const Places& places) {
+    const Index found = std::count_if(tally.worst.begin(), tally.worst.end(), [](auto one) { return one.position >= 0; });
+    const auto worst = tuple_of(found, [&](Index i) { return to_python(tally.worst[i].position, actual, expected); });
+    const auto first = tuple_of(tally.first_non_finite >= 0, [&](Index) { return to_python(tally.first_non_finite, actual, expected); });
+    const auto histogram = tuple_of(kBinTops.size(), [&](Index bin) { return PyLong_FromSsize_t(tally.histogram[bin]); });
+    const auto hits = tuple_of(actual.ndim() + 1, [&](Index axis) {
+        return to_python(axis < actual.ndim() ? places.along(layout, actual, axis) : places.hits.back());
+    });
+    const NonFinite& counts = tally.non_finite;
+    // Both needs are rounded; this much more is sure to be enough.
+    const double spare = 1 + Loops<float>::kMargin;
+    return Py_BuildValue("OOOO(nnnn)nnnddd", worst.get(), first.get(), histogram.get(), hits.get(), counts.both_nan,
+                         counts.nan, counts.infinite, counts.expected, tally.saturated, tally.above, tally.smaller,
+                         tally.sum, std::max(tally.worst[0].needed_atol, 0.0) * spare, tally.needed_rtol * spare);
+}
+
+}  // namespace
+
+// compare(actual, expected, plan, atol, rtol, equal_nan) -> (size, max_abs, max_ulp, flushed, largest, details or None)
+// plan: (codec, form, codec, form, precision, smallest normal, lowest, highest); see Rule.
+ULPRIT_FUNCTION(compare) {
+    PyObject *bits[2], *codecs[2];
+    int forms[2], equal_nan;
+    Rule rule;
+    parse(args, "OO(OiOiiddd)ddp", &bits[0], &bits[1], &codecs[0], &forms[0], &codecs[1], &forms[1], &rule.precision,
+          &rule.smallest_normal, &rule.lowest, &rule.highest, &rule.tolerance.atol, &rule.tolerance.rtol, &equal_nan);
+    rule.equal_nan = equal_nan;
+    const KeepSubnormals guard;
+    require(rule.tolerance.atol >= 0 && rule.tolerance.rtol >= 0, "a tolerance is negative or NaN");
+    require(rule.precision >= 0 && rule.precision <= 53, "the precision is out of range");
+    require(rule.smallest_normal > 0 && rule.smallest_normal <= 1, "the smallest normal is out of range");
+    const Operand actual(bits[0], codecs[0], forms[0]), expected(bits[1], codecs[1], forms[1]);
+    const Layout layout(actual, expected);
+    Tally tally;
+    Places places;
+    if (layout.size) {
+        const bool narrow = actual.fits_float() && expected.fits_float() && rule.smallest_normal >= Loops<float>::Limits::min();
+        (narrow ? walk<float> : walk<double>)(actual, expected, layout, rule, tally, places);
+    }
+    PyObject* more = places.hits.empty() ? Py_NewRef(Py_None) : made(details(actual, expected, layout, tally, places));
+    return Py_BuildValue("nddndN", layout.size, tally.max_abs, tally.max_ulp, tally.flushed, tally.largest, more);
+}
