@@ -83,7 +83,7 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _is_layout_of(printed: Tensor, other: Tensor) -> bool:
-    """Whether text may show `other` flattened, or with its leading axes run together, or in lines of any length."""
+    """Whether text may show `other` flattened, with its leading axes run together, or wrapped."""
     if printed.printed is None or math.prod(printed.shape) != math.prod(other.shape):
         return False
     shown, real = _squeezed(printed.shape), _squeezed(other.shape)
@@ -179,7 +179,8 @@ def _shape_text(tensor: Tensor) -> str:
     if _whole(tensor) or tensor.printed is None:
         return str(tensor.shape)
     least = [max(len(p), int(p.max(initial=-1)) + 1) for p in tensor.printed.positions]
-    return f"({', '.join(f'at least {m}' if n is None else str(n) for n, m in zip(lengths(tensor), least, strict=True))})"
+    sizes = [f"at least {m}" if n is None else str(n) for n, m in zip(lengths(tensor), least, strict=True)]
+    return f"({', '.join(sizes)})"
 
 
 def align(a: Tensor, b: Tensor) -> Pair | Mismatch:

@@ -20,15 +20,14 @@ from ulprit._results.verdict import Verdict
 _NAME = re.compile(r"(?i)(?<![a-z])(?:(?:abs|max|rel)?diffs?|differences?|deltas?|errs?|errors?)(?![a-z])")
 # A difference is printed or saved beside its operands. The bound keeps the search linear in a checkpoint.
 NEIGHBOURS = 6
-_SUMMARIES: tuple[Callable[[Floats], Floats], ...] = (np.max, np.mean)
 
 
 def _explains(block: Sample, x: Sample, y: Sample, eps: float, named: bool) -> bool:
-    """Whether the block is x - y, y - x or |x - y| on both sides; or, if it is one number, the largest or mean of that."""
+    """Whether both sides are x - y, y - x or |x - y|; or, as one number, the largest or mean |x - y|."""
     forms: Sequence[Callable[[Floats], Floats]] = (np.positive, np.negative, np.abs)
     summary = len(block.a) == 1 and len(x.a) > 1
     if summary:
-        forms = [lambda d, reduce=reduce: reduce(np.abs(d)) for reduce in _SUMMARIES]  # type: ignore[misc]
+        forms = (lambda d: np.abs(d).max(), lambda d: np.abs(d).mean())
     sides = [
         (block.a, block.slack_a, x.a, y.a, x.slack_a + y.slack_a),
         (block.b, block.slack_b, x.b, y.b, x.slack_b + y.slack_b),
@@ -83,6 +82,6 @@ def rejudge(
     if named and pair.a.slack is not None and result.verdict == Verdict.BUG:
         larger = [name for name, _, sample in others if _size(sample) * np.sqrt(format.eps) > result.max_abs]
         if larger and np.isfinite(block.a).all() and np.isfinite(block.b).all():
-            note = f"By its name it is a difference, and it is tiny beside {larger[0]!r}, but its operands are not shown."
+            note = f"It is named as a difference and is tiny beside {larger[0]!r}, but no operands fit it."
             return replace(result, verdict=Verdict.INCONCLUSIVE, notes=(*result.notes, note))
     return result

@@ -95,8 +95,8 @@ def _doubts(pair: Pair, sample: Sample, tally: Tally, format: Format, floor: Flo
                 "Too many values moved by one step for flipped ties: the two sides may round differently."
             )
     elif format.is_float and format.precision < _FLOAT32.precision:
-        gain, a, b = _gain(sample)
-        # Each side may have rounded one common factor, by half an eps. The fit's own error is well below this.
+        gain, a, _ = _gain(sample)
+        # Each side may have rounded one common factor, by half an eps. The rest is the fit's error.
         limit = format.eps * (1 + 4 / math.sqrt(len(a) or 1))
         blur = np.median(sample.slack_a + sample.slack_b) / np.median(np.abs(a)) if len(a) else 0
         if len(np.unique(a)) >= _MANY and abs(gain - 1) > limit + blur:
@@ -111,10 +111,7 @@ def _too_few_digits(sample: Sample, floor: Floor, scale: float) -> bool:
     slack = sample.slack_a + sample.slack_b
     apart = gap > np.maximum(sample.slack_a, sample.slack_b)
     large = gap > np.where(apart, _COARSE_APART, _COARSE) * np.maximum(size, scale)
-    hidden = (large & (gap > floor.near.allowed(size)) & (slack > 0)).any()
-    # All that such a print says is that the values are small.
-    zeros = any(s.any() and not v.any() for v, s in ((sample.a, sample.slack_a), (sample.b, sample.slack_b)))
-    return bool(hidden or (zeros and scale == 0 and floor.near.atol < slack.max()))
+    return bool((large & (gap > floor.near.allowed(size)) & (slack > 0)).any())
 
 
 def _explanations(sample: Sample, tally: Tally, floor: Floor) -> list[str]:
@@ -138,7 +135,7 @@ def _explanations(sample: Sample, tally: Tally, floor: Floor) -> list[str]:
 
 
 def _noise_around_zero(pair: Pair, sample: Sample, floor: Floor) -> tuple[list[tuple[int, ...]], list[str]]:
-    """Values that differ by most of their own size, and so fail any relative tolerance, but are all but zero."""
+    """Values that are all but zero and differ by most of their size, so that no rtol would pass them."""
     size, gap = np.maximum(np.abs(sample.a), np.abs(sample.b)), np.abs(sample.a - sample.b)
     found = np.flatnonzero(
         (size <= floor.near.atol) & (gap > sample.slack_a + sample.slack_b) & (2 * gap >= size)
@@ -238,7 +235,7 @@ def _in_narrower_format(pair: Pair, sample: Sample, format: Format, first: Tenso
     if second.verdict == Verdict.BUG:
         return first
     note = (
-        f"The values of one side are all {narrow} numbers, and rounding to that would explain the difference. "
+        f"One side's values are all {narrow} numbers, and that rounding would explain the difference. "
         f"If it is intended, give --dtype {narrow}."
     )
     return replace(first, verdict=Verdict.INCONCLUSIVE, notes=(*first.notes, note))

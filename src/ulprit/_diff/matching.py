@@ -35,12 +35,15 @@ def _headers(tensor: Tensor) -> tuple[str, ...]:
 
 def _by_columns(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
     """Named columns are tensors of their own where the other file knows those names too."""
-    known = {_words(name) for other in others for name in (other.name, *_headers(other))}
+    known = {
+        _words(name) for other in others for name in (other.name, *_headers(other.other_reading or other))
+    }
     result = []
     for tensor in tensors:
-        names = _headers(tensor)
+        table = tensor.other_reading or tensor
+        names = _headers(table)
         if names and 2 * sum(_words(name) in known for name in names) > len(names):
-            result += [_column(tensor, name, index) for index, name in enumerate(names)]
+            result += [_column(table, name, index) for index, name in enumerate(names) if name]
         else:
             result.append(tensor)
     return model.numbered(result)

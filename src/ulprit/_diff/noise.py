@@ -63,7 +63,7 @@ def _looks_like_mask(values: Floats) -> bool:
     return len(values) > 1 or round_number or size > 1e30 or 65000 < size <= 65536
 
 
-def without_masks(values: Floats) -> Floats:
+def without_masks(values: Floats) -> NDArray[np.bool_]:
     """Which values count toward the scale."""
     size = np.abs(values)
     kept: NDArray[np.bool_] = np.isfinite(size) & (size > 0)

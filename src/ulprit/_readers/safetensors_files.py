@@ -1,6 +1,6 @@
 """Reading safetensors, and writing ulprit's own files in that format.
 
-The library's NumPy binding loads no bfloat16, fp8 or fp4 and copies what it loads, so the header is read here.
+The library's NumPy binding loads no fp8 or fp4 and copies what it loads, so the header is read here.
 """
 
 import json
@@ -192,6 +192,6 @@ def _entry(name: str, entry: Any) -> tuple[str, tuple[int, ...], int, int]:
     needed = model.byte_count(_DTYPES[code], shape)
     if end - start != needed:
         raise UsageError(
-            f"the header claims a shape for {name!r} that needs {needed:,} bytes, but gives it {end - start:,}."
+            f"the header claims {needed:,} bytes for {name!r} by its shape, but gives it {end - start:,}."
         )
     return _DTYPES[code], shape, start, end

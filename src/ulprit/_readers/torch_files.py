@@ -13,7 +13,7 @@ from ulprit import _arrays
 from ulprit._errors import UsageError
 from ulprit._readers import archives, model
 
-# Containers may share their parts, so a small pickle can describe an endless tree. No checkpoint is near this.
+# Containers may share their parts, so a small pickle can describe a huge tree. No checkpoint is near this.
 _MAX_NODES = 1_000_000
 
 

@@ -10,12 +10,14 @@ from ulprit._readers import model
 from ulprit._readers.text import brackets, documents, indexed, lines, numbers, tables
 
 # Code fences, rules, the line under a Markdown header, empty CSV rows and Excel's separator hint.
-_ORNAMENT = re.compile(r"\s*(?:(?:```|~~~)[\w+-]*|[-=|:+_*~#,;\"\s]*|sep=.|</?\w+>)")
+_ORNAMENT = re.compile(r"\s*+(?:(?:```|~~~)[\w+-]*|[-=|:+_*~#,;\"\s]*|sep=.|</?\w+>)")
 # libtorch prints a common factor above its columns, and the dtype below them.
 _FACTOR = re.compile(r"\s*(\d[\d.]*(?:e[-+]?\d{1,2})?) \*")
 _FOOTER = re.compile(r"\[ (?:CPU|CUDA)(\w+)Type\{[\d,]*\} \]")
-_LABELLED = re.compile(r"\s*([^\W\d][^:=]{0,100}?)\s*[:=]\s*(\S.*)")
-_SETTING = re.compile(rf"(?<![\w.])([A-Za-z_][\w.]*+)[\"']?(?:\s*[:=]\s*|\s+)({numbers.REAL})(?![\w.]|,\d)")
+_LABELLED = re.compile(r"\s*([^\W\d][^:=]{0,100}+)[:=]\s*+(\S.*)")
+_SETTING = re.compile(
+    rf"(?<![\w.])([A-Za-z_][\w.]*+)[\"']?(?:\s*+([:=])\s*+|\s++)({numbers.REAL})(?![\w.]|,\d)"
+)
 _FRACTION = re.compile(r"(?<![\w.])\d+\.\d+(?:[eE][-+]?\d+)?(?![\w.%])")
 # pytest cuts long values in these lines at any character.
 _ABRIDGED = re.compile(r"\s*(?:\w*Error: )?(?:assert |\+ +(?:where|and) )|.*(?:\\n|\w\.\.\.|\.\.\.\w)")
@@ -65,14 +67,14 @@ class _Reader:
         return row
 
     def _double_spaced(self, row: int) -> bool:
-        """Whether the table goes on: a blank line between two like rows is taken as spacing, not as an end."""
+        """Whether the table goes on: a blank line between two like rows is spacing, not an end."""
         following = next(
             (line for line in self.lines[row + 1 : row + 4] if not _ORNAMENT.fullmatch(line.text)), None
         )
         if not self.rows or following is None or "``" in self.lines[row].text:
             return False
         found = tables.row(*following, self.decimal)
-        return found is not None and len(found.cells) - len(self.rows[-1].cells) in (0, len(self.rows) == 1)
+        return found is not None and len(found.cells) == len(self.rows[-1].cells)
 
     def _indexed(self, line: lines.Line) -> bool:
         found = indexed.entries(*line)
@@ -118,26 +120,27 @@ class _Reader:
         if line.text.strip() == "..." and self.entries:
             return True
         found = tables.row(*line, self.decimal)
-        if found is None or found.foreign is not None:
-            labelled = _LABELLED.fullmatch(line.text)
-            values = labelled and tables.row(line.number, labelled[2], self.decimal)
-            if labelled and values and values.foreign is None and len(values.cells) > 1:
+        if (found is None or tables.has_words(found)) and (labelled := _LABELLED.fullmatch(line.text)):
+            values = tables.row(line.number, labelled[2], self.decimal)
+            if values and not tables.has_words(values) and len(values.cells) > 1:
                 self._flush()
                 self.heading, self.above, self.rows = lines.title(labelled[1]), None, [values]
                 return True
-        if found is None or line.text.lstrip().startswith("#"):
+        if found is None or line.text.lstrip().startswith("# "):
             return False
-        if found.foreign is not None:
+        if tables.has_words(found):
             # A damaged row must not pass for a title, or the table would silently lose it.
-            fractions = sum(numbers.is_cell(cell) and not cell.isdigit() for cell in found.cells)
             following = tables.row(*self.lines[min(row + 1, len(self.lines) - 1)], self.decimal)
-            beside = (
-                self.rows[-1] if self.rows else following if following and following.foreign is None else None
+            above, below = (
+                tables.alike(found, other) for other in (self.rows[-1] if self.rows else None, following)
             )
-            if fractions and beside and len(beside.cells) == len(found.cells):
-                what = f"{found.foreign[:40]!r} is not a number" if found.foreign else "a cell is empty"
-                raise UsageError(f"in the table at line {line.number}, {what}.")
-            return False
+            if not above and not below and tables.is_prose(found):
+                return False
+            if not above:
+                self._flush()
+            if not above and not below:
+                self.heading, self.above = lines.title(found.cells[0]), None
+                found = tables.Row(found.line, [cell for cell in found.cells[1:] if cell], found.separator)
         if self.entries:
             self._flush()
         self.rows.append(found)
@@ -145,7 +148,7 @@ class _Reader:
 
     def _flush_rows(self) -> None:
         rows, self.rows = self.rows, []
-        if not any(cell != "..." for row in rows for cell in row.cells):
+        if not any(numbers.is_cell(cell) for row in rows for cell in row.cells):
             return
         columns = tables.header(self.above.text, rows) if self.above else []
         if columns and self.unread[-1:] == [self.above]:
@@ -163,25 +166,19 @@ class _Reader:
 def _series(unread: list[lines.Line]) -> list[model.Tensor]:
     """Lines such as "step 3 loss=0.52", as one tensor for each name."""
     found: dict[str, numbers.Numbers] = {}
-    fractional = False
+    is_data = False
     for line in unread:
-        for name, value in _SETTING.findall(line.text):
+        for name, sign, value in _SETTING.findall(line.text):
             found.setdefault(name, numbers.Numbers(line.number)).add(value)
-            fractional |= bool(re.search(rf"{re.escape(name)}[\"']?\s*[:=]\s*-?\d*[.e]", line.text)) or (
-                "." in value and len(found[name]) > 1
-            )
-    # A sentence that happens to hold a number is not data.
-    return [values.tensor(name, (len(values),)) for name, values in found.items()] if fractional else []
+            # A sentence that happens to hold a number is not data.
+            is_data |= not value.lstrip("-").isdigit() and bool(sign or len(found[name]) > 1)
+    return [values.tensor(name, (len(values),)) for name, values in found.items()] if is_data else []
 
 
 def read(data: bytes, hints: model.Hints) -> model.Contents:
     text = lines.decode(data)
-    if (
-        text.lstrip().startswith(("{", "["))
-        and '"' in text
-        or "null" in text
-        and text.lstrip().startswith("[")
-    ):
+    # Plain lists are left to the reader of brackets, which knows the line of each fault.
+    if text.lstrip().startswith(("{", "[")) and ('"' in text or "null" in text):
         document = documents.parse(text)
         if document is not None:
             if tensors := list(documents.tensors(document, hints.decimal)):

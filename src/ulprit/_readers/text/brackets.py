@@ -54,7 +54,7 @@ class _Block:
     """Whether two numbers of one line are parted in any other way."""
 
     def take(self, token: re.Match[str], between: str | None) -> str | None:
-        """Gives what is wrong, if anything. `between` is the text since the last number of the same list and line."""
+        """Gives what is wrong, if anything. `between` parts the token from a number just before it."""
         if token["other"]:
             return f"{token['other'][:40]!r} is not a number"
         if token["open"]:
@@ -108,15 +108,15 @@ def _scan(lines: Sequence[Line], row: int, start: re.Match[str]) -> tuple[_Block
     opening = text[: start.start()][:200]
     block = _Block(lines[row].number)
     while True:
-        last = None
+        last: int | None = None
         while token := _TOKEN.match(text, position):
             is_number = token["number"] is not None
             between = text[last : token.start("number")] if is_number and last is not None else None
             if problem := block.take(token, between):
                 # "[3/10]" or "[ 0.52s]" never was a tensor.
-                if not start["wrapper"] and not (len(block.tokens) > 1 and block.has_fractions):
-                    if token["other"] or not block.tokens:
-                        return None
+                evident = start["wrapper"] or (len(block.tokens) > 1 and block.has_fractions)
+                if not evident and (token["other"] or not block.tokens):
+                    return None
                 raise Damaged(f"at line {lines[row].number}, a tensor cannot be read: {problem}.")
             position = token.end()
             last = position if is_number else last if token["separator"] else None

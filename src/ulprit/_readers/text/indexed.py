@@ -34,12 +34,8 @@ def entries(line: int, text: str) -> list[Entry]:
         value = match["value"].rstrip(",").strip("`*\"'")
         # "[0]: 1.5 2.5" is a row, and "[0] = [1.5, 2.5]" a list.
         following = text[match.end() : match.end() + 40].split()[:1]
-        if (
-            value[:1] in "[("
-            or "(" in value[:12]
-            and not numbers.is_cell(value)
-            or any(map(numbers.is_cell, following))
-        ):
+        opens = not numbers.is_cell(value) and ("[" in value or "(" in value)
+        if opens or any(map(numbers.is_cell, following)):
             return []
         found.append(Entry(line, match["name"] or "", index, value))
     return found

@@ -24,7 +24,7 @@ _STAMP = rf"(?:(?:\d{{4}}[-/])?\d\d[-/]\d\d[T ])?{_TIME}"
 _LEVEL = r"(?:TRACE|DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL|FATAL)"
 _PLACE = r"[\w./\\-]{1,200}\.(?:py|rs|cc|cpp|cu|cuh|h|c):\d+(?::\d+)?"
 _PREFIX = re.compile(
-    rf""" [ ]*(?:
+    rf""" [ ]*+(?:
         E(?=[ ]{{2}}|$) | >(?!>>) | Out\[\d+\]:
       | \((?P<process>[^()]{{0,80}}pid=\d+)[^()]{{0,80}}\)
       | \[(?P<rank>(?i:rank|default|gw)[ ]?\d+)\]:?

@@ -20,7 +20,7 @@ UNSIGNED = (
 REAL = rf"(?:[-+]?{UNSIGNED}|[Tt]rue|[Ff]alse|TRUE|FALSE)"
 NUMBER = re.compile(REAL)
 _PLAIN = re.compile(r"[-+]?([0-9]*)(\.?)([0-9]*)(?:[eE]([-+]?[0-9]+))?")
-_COMMA = re.compile(r"[-+]?(?:[0-9]+|[0-9]{1,3}(?:\.[0-9]{3})+),[0-9]+(?:[eE][-+]?[0-9]+)?")
+_COMMA = re.compile(r"[-+]?(?:[0-9]+|[0-9]{1,3}(?:[.' ][0-9]{3})+),[0-9]+(?:[eE][-+]?[0-9]+)?")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:[,' ][0-9]{3})+(?:\.[0-9]*)?")
 # %g's six digits are the fewest that a program prints by default. People type fewer.
 _MACHINE_DIGITS = 6
@@ -145,7 +145,7 @@ class Numbers:
         columns: Sequence[str] = (),
         notes: Sequence[str] = (),
     ) -> model.Tensor:
-        """`gaps` gives, for each axis, how many items come before its "...", and `lengths` the stated shape."""
+        """`gaps` gives how many items precede the "..." of each axis, and `lengths` the stated shape."""
         values = np.array(self._values, np.float64)
         slack = self._slack(values, by_library) * factor
         integers = None if is_complex or factor != 1 else self._exact_integers(values)
@@ -158,9 +158,7 @@ class Numbers:
         known = tuple(n if gap is None else None for n, gap in axes)
         if lengths is not None and len(lengths) == len(shape):
             if any(n != m if gap is None else n > m for (n, gap), m in zip(axes, lengths, strict=True)):
-                raise UsageError(
-                    f"the tensor at line {self._line} does not have its stated shape {tuple(lengths)}."
-                )
+                raise UsageError(f"the tensor at line {self._line} lacks its stated shape {tuple(lengths)}.")
             known = tuple(lengths)
         printed = model.Printed(
             slack=slack.reshape(stored),

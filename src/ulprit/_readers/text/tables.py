@@ -12,63 +12,114 @@ from ulprit._readers.text import numbers
 
 _GAP = "..."
 # "row 3:" or "3:" before the values.
-_LABEL = re.compile(r"\s*(?:[A-Za-z_]+ ?)?\[?\d+\]?\s*:\s")
+_LABEL = re.compile(r"\s*+(?:[A-Za-z_]++ ?)?\[?\d++\]?\s*+:\s")
+_ANY_VALUE = re.compile(r"(?i)\d|nan|inf|true|false|\.\.\.")
+_FRACTION = re.compile(r"\d[.,]\d|\d[eE][-+]?\d")
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
     separator: str
-    foreign: str | None = None
-    """The first cell that is not a number, in a row that has numbers."""
-    label: bool = False
-    """Whether a first cell that names the row was left out."""
+    words: tuple[int, ...] = ()
+    """Which cells are not numbers."""
 
 
-def cells(text: str, separator: str) -> list[str]:
-    text = text.strip(" ")
+def _cells(text: str, separator: str) -> list[str]:
     if separator == " ":
         return [cell.strip('"') for cell in text.split()]
+    text = text.strip(" ")
+    if separator == "|":
+        text = text.removeprefix("|").removesuffix("|")
     if '"' in text:
         try:
-            return [
-                cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True))
-            ]
+            found = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
         except csv.Error:
-            return [text]
-    parts = text.split(", " if separator == "," and ", " in text and "." not in text else separator)
-    return [cell.strip() for cell in parts]
-
-
-def _trimmed(found: list[str]) -> list[str]:
-    filled = [index for index, cell in enumerate(found) if cell]
-    return found[filled[0] : filled[-1] + 1] if filled else []
+            found = [text]
+    elif separator == "," and ", " in text and "." not in text:
+        found = text.removesuffix(",").split(", ")
+    else:
+        found = text.split(separator)
+    return [cell.strip() for cell in found]
 
 
 def row(line: int, text: str, decimal: str | None) -> Row | None:
     """The line as a row, if numbers make up most of it."""
-    if not re.search(r"(?i)\d|nan|inf|true|false|\.\.\.", text):
+    if not _ANY_VALUE.search(text):
         return None
     label = _LABEL.match(text)
     text = text[label.end() :] if label else text
-    best = None
+    best, best_share = None, 0.0
+    # "1,5 2,5" has decimal commas, and "1,5, 2,5" too; a comma that may be a separator is tried first.
     for separator in ("|", ";", "\t", " ", ",") if decimal == "comma" else ("|", ";", "\t", ",", " "):
         if separator != " " and separator not in text:
             continue
-        found = _trimmed(cells(text, separator))
-        # "1,5 2,5" has decimal commas, and no CSV has a space within a number.
-        if separator != " " and not re.search(r'[;"\t|]', text) and any(" " in cell for cell in found):
-            if all(numbers.is_cell(cell) for cell in text.split()):
-                continue
-        named = separator != " " and len(found) > 1 and bool(re.match(r"[^\W\d]|\d{4}-\d\d-", found[0]))
-        named = named and not numbers.is_cell(found[0]) and not any(map(numbers.is_cell, found[0].split()))
-        found = found[named:]
-        foreign = [cell for cell in found if cell != _GAP and not numbers.is_cell(cell)]
-        if found and not foreign:
-            return Row(line, found, separator, label=named or bool(label))
-        if best is None and len(found) > 1 and 2 * len(foreign) <= len(found):
-            best = Row(line, found, separator, foreign=foreign[0])
+        found = _cells(text, separator)
+        if (
+            separator == ","
+            and any(" " in cell for cell in found)
+            and all(map(numbers.is_cell, text.split()))
+        ):
+            continue
+        words = tuple(i for i, cell in enumerate(found) if cell != _GAP and not numbers.is_cell(cell))
+        if len(words) == len(found):
+            continue
+        filled = [found[i] for i in words if found[i]]
+        if not filled:
+            return Row(line, found, separator, words)
+        share = (len(found) - len(words)) / (len(found) - len(words) + len(filled))
+        # A damaged number, such as "(0.5)", counts too, so that its row is refused and not skipped.
+        damaged = separator != " " and all(_FRACTION.search(cell) for cell in filled)
+        enough = share > 0.5 or (share == 0.5 and separator != " ") or damaged
+        if enough and share > best_share:
+            best, best_share = Row(line, found, separator, words), share
     return best
+
+
+def has_words(row: Row) -> bool:
+    return any(row.cells[i] for i in row.words)
+
+
+def alike(row: Row, other: Row | None) -> bool:
+    """Whether a row with words belongs beside another. Without a fraction it may be a header."""
+    if other is None or other.separator != row.separator or len(other.cells) != len(row.cells):
+        return False
+    if row.separator == " " and row.words == other.words:
+        return not is_prose(row)
+    return row.words == other.words or any(map(_FRACTION.search, row.cells))
+
+
+def is_prose(row: Row) -> bool:
+    """Whether a lone line is a sentence or a title. Values may follow one word that names them."""
+    if not has_words(row):
+        return False
+    values = [cell for i, cell in enumerate(row.cells) if i not in row.words]
+    named = [i for i in row.words if row.cells[i]] == [0] and not _FRACTION.search(row.cells[0])
+    return not (named and len(values) > 1 and any(map(_FRACTION.search, values)))
+
+
+def _without_words(rows: Sequence[Row], columns: Sequence[str]) -> tuple[list[Row], list[str], list[str]]:
+    """Leaves out the columns that hold no numbers at all. A word or a hole in any other is an error."""
+    full = [row for row in rows if row.cells != [_GAP]]
+    dropped = {
+        i
+        for i in {i for row in full for i in row.words}
+        if all(
+            i >= len(r.cells) or r.cells[i] == _GAP or (i in r.words and not _FRACTION.search(r.cells[i]))
+            for r in full
+        )
+    }
+    result = []
+    for row in rows:
+        words = [i for i in row.words if i not in dropped]
+        if words:
+            cell = row.cells[words[0]]
+            what = f"{cell[:40]!r} is not a number" if cell else "a cell is empty"
+            raise UsageError(f"in the table at line {row.line}, {what}.")
+        kept = [cell for i, cell in enumerate(row.cells) if i not in dropped]
+        result.append(Row(row.line, kept or [_GAP], row.separator))
+    notes = [f"Columns of text from line {rows[0].line} were not compared."] * any(map(has_words, rows))
+    return result, [name for i, name in enumerate(columns) if i not in dropped], notes
 
 
 def _check_commas(rows: Sequence[Row], decimal: str | None) -> None:
@@ -123,8 +174,6 @@ def _build(
         shape, gaps = shape[:1], gaps[:1]
     elif len(rows) == 1 and not columns:
         shape, gaps = shape[1:], gaps[1:]
-    if shown[0].label:
-        notes.append(f"The labels of the rows from line {line} were not compared.")
     return numbers.Numbers(line, flat).tensor(
         name, shape, gaps=gaps, factor=factor, columns=columns[-width:], notes=notes
     )
@@ -132,35 +181,36 @@ def _build(
 
 def header(text: str, rows: Sequence[Row]) -> list[str]:
     """The names of the columns, if this line gives one for each."""
-    width = len(rows[0].cells)
-    text = text.lstrip("# ")
-    names = _trimmed(cells(text, rows[0].separator))
-    if width < 2 or text.endswith(":") or not all(re.search(r"\w", name) for name in names):
-        return []
-    # pandas leaves the name of its index out.
-    if len(names) == width - 1 and _counts([row.cells[0] for row in rows]):
-        return ["", *names]
-    return names[-width:] if len(names) - rows[0].label in (width, width - rows[0].label) else []
+    first = rows[0]
+    names = _cells(text.lstrip("# "), first.separator)
+    # pandas leaves the name of its index out, and a header may lack the separator that ends each row.
+    if len(names) == len(first.cells) - 1 and not first.cells[-1]:
+        names.append("")
+    elif len(names) == len(first.cells) - 1 and (0 in first.words or _counts([r.cells[0] for r in rows])):
+        names.insert(0, "")
+    fits = len(names) == len(first.cells) > 1 and not text.endswith(":")
+    return names if fits and all(re.search(r"\w", name) for name in names if name) else []
 
 
 def tensor(
     name: str, rows: Sequence[Row], columns: Sequence[str], decimal: str | None, factor: float
 ) -> model.Tensor:
     """A table, without any row and column that only number the others."""
+    # pandas' header numbers the columns, and leaves the corner empty.
+    if len(rows) > 1 and rows[0].words == (0,) and not rows[0].cells[0] and _counts(rows[0].cells[1:]):
+        rows, columns = rows[1:], rows[0].cells
+    rows, columns, about_words = _without_words(rows, columns)
     _check_commas(rows, decimal)
-    trimmed, notes = list(rows), []
+    trimmed, notes = rows, []
     if any(not cell.lstrip("-").isdigit() for row in rows[1:] for cell in row.cells if cell != _GAP):
         if not columns and _counts(rows[0].cells):
             trimmed = trimmed[1:]
             notes.append(f"Line {rows[0].line} was read as the numbers of the columns.")
-        if all(len(row.cells) > 1 or row.cells == [_GAP] for row in trimmed) and _counts(
-            [r.cells[0] for r in trimmed]
-        ):
+        wide = all(len(row.cells) > 1 or row.cells == [_GAP] for row in trimmed)
+        if wide and _counts([row.cells[0] for row in trimmed]):
             trimmed = [row._replace(cells=row.cells[1:] or [_GAP]) for row in trimmed]
-            notes.append(f"The first column from line {trimmed[0].line} was read as the numbers of the rows.")
-    if not notes:
-        return _build(name, rows, columns, decimal, factor)
+            notes.append(f"The first column from line {trimmed[0].line} was read as the rows' numbers.")
     table = _build(name, trimmed, columns, decimal, factor)
-    even = len({len(row.cells) for row in rows}) == 1
-    whole = _build(name, rows, columns, decimal, factor) if even else None
-    return replace(table, notes=(*table.notes, *notes), other_reading=whole)
+    even = len({len(row.cells) for row in rows if row.cells != [_GAP]}) == 1
+    whole = _build(name, rows, columns, decimal, factor) if notes and even else None
+    return replace(table, notes=(*table.notes, *about_words, *notes), other_reading=whole)
