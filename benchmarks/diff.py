@@ -8,6 +8,7 @@ is timed as a whole process, from the interpreter's start. Its heap is the peak 
 
 import argparse
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -53,9 +54,13 @@ def read(paths):
     return time.perf_counter() - start
 
 
-def diff(paths, status):
+def diff(paths, status, cache):
+    # An installed package has its bytecode compiled.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
     start, heap = time.perf_counter(), 0
-    process = subprocess.Popen([sys.executable, "-m", "ulprit", "diff", *paths], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "ulprit", "diff", *paths], stdout=subprocess.DEVNULL, env=environment
+    )
     while process.poll() is None:
         with contextlib.suppress(OSError):
             if found := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
@@ -78,7 +83,9 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             first, *others = write(options.folder or Path(scratch), dtype, int(options.gib * 2**30))
             for other, (case, status) in zip(others, CASES.items(), strict=True):
-                runs = [(read([first, other]), *diff([first, other], status)) for _ in range(REPEATS)]
+                runs = [
+                    (read([first, other]), *diff([first, other], status, scratch)) for _ in range(REPEATS)
+                ]
                 (plain, taken, _), heap = np.min(runs, 0), np.max(runs, 0)[2]
                 met &= taken <= RATIO_TARGET * plain and heap <= HEAP_TARGET
                 print(f"{dtype:10}{case:13}{plain:8.2f}{taken:8.2f}{taken / plain:7.2f}{heap / 2**20:10.0f}")

@@ -302,11 +302,18 @@ def test_the_page_and_the_text_keep_names_as_text(diff, tmp_path):
     assert "overwrite" in diff.refusal(path := diff.file(X), "--html", path)
 
 
-@pytest.mark.parametrize("names", [("float32",) * 2, ("bfloat16", "float16"), ("float64", "float8_e5m2")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        *((name, name) for name in ("float64", "float32", "float16", "bfloat16")),
+        ("bfloat16", "float16"),
+        ("float64", "float8_e5m2"),
+    ],
+)
 def test_the_native_pass_against_fractions(native_core, monkeypatch, names):
-    monkeypatch.setattr(scanning, "_PIECE", 1100)
+    monkeypatch.setattr(scanning, "_PIECE", 4200)
     rng, floor = np.random.default_rng(1), Floor(Bound(2**-4, 2**-3, 2**-2), Bound(2**-2, 2**-1))
-    for shape in [(1,), (7,), (1025,), (3, 2, 700), (2, 1200)]:
+    for shape in [(1,), (7,), (1025,), (3, 2, 800), (1, 5200)]:
         x = rng.integers(-64, 64, shape) / 8
         values = [x, x + rng.integers(-16, 16, shape) / 8 * (rng.random(shape) < 0.3)]
         arrays = [

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,13 +32,23 @@ def _judge(a: Tensor, b: Tensor, options: judging.Options, advance: Callable[[fl
             name=a.name, verdict=pair.verdict, dtype=a.dtype, shape=alignment.lengths(a), notes=notes
         )
     size = math.prod(a.shape)
-    result = judging.judge(pair, options, lambda fraction: advance(fraction * size))
+    with np.errstate(all="ignore"):
+        result = judging.judge(pair, options, lambda fraction: advance(fraction * size))
     changed = (
         (f"The dtypes differ: {a.dtype} against {b.dtype}.",)
         if a.dtype and b.dtype and a.dtype != b.dtype
         else ()
     )
     return replace(result, name=a.name, notes=(*result.notes, *changed))
+
+
+def _judge_all(pairs: list[tuple[Tensor, Tensor]], options: judging.Options) -> list[TensorDiff]:
+    total = sum(math.prod(first.shape) for first, _ in pairs)
+    if total < _LARGE:
+        return [_judge(*pair, options, lambda _: None) for pair in pairs]
+    # With two at a time, one tensor's estimates are made while the other's pass has the other cores.
+    with _terminal.progress("Comparing", total) as advance, ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda pair: _judge(*pair, options, advance), pairs))
 
 
 def _rejudge_differences(
@@ -48,14 +59,15 @@ def _rejudge_differences(
         if not result.outside or not result.rtol:
             continue
         window = range(max(0, index - derived.NEIGHBOURS), min(len(judged), index + derived.NEIGHBOURS + 1))
-        fitting = [i for i in window if judged[i].compared and judged[i].rtol]
+        fitting = [i for i in window if i == index or derived.may_be_operand(judged[i], result)]
         near = {i: found for i, found in near.items() if i in window}
         for i in fitting if len(fitting) > 1 else ():
             if i not in near and isinstance(pair := alignment.align(*pairs[i]), Pair):
                 near[i] = judged[i].name, pair, scanning.sample(pair)
         if index in near:
             others = [near[i] for i in fitting if i != index]
-            judged[index] = derived.rejudge(result, near[index][1], others, options)
+            with np.errstate(all="ignore"):
+                judged[index] = derived.rejudge(result, near[index][1], others, options)
 
 
 def _summary(overall: Verdict, judged: list[TensorDiff], unmatched: int) -> str:
@@ -88,15 +100,9 @@ def diff(
     options = judging.Options(
         tolerance=tolerance and Bound(*tolerance), dtypes=(hints[0].dtype, hints[1].dtype)
     )
-    total = sum(math.prod(first.shape) for first, _ in matches.pairs)
-    with np.errstate(all="ignore"):
-        if total < _LARGE:
-            judged = [_judge(*pair, options, lambda _: None) for pair in matches.pairs]
-        else:
-            with _terminal.progress("Comparing", total) as advance:
-                judged = [_judge(*pair, options, advance) for pair in matches.pairs]
-        if tolerance is None:
-            _rejudge_differences(judged, matches.pairs, options)
+    judged = _judge_all(matches.pairs, options)
+    if tolerance is None:
+        _rejudge_differences(judged, matches.pairs, options)
     notes = [f"{path}: {note}" for path, found in zip((a, b), contents, strict=True) for note in found.notes]
     if matches.by_order:
         notes.append("Tensors whose headings differ were matched by their order.")

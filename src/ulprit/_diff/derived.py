@@ -42,8 +42,12 @@ def _explains(block: Sample, x: Sample, y: Sample, eps: float, named: bool) -> b
     return any(all((np.abs(d - form(exact)) <= room).all() for d, exact, room in checks) for form in forms)
 
 
-def _size(sample: Sample) -> float:
-    return noise.scale(sample.a, sample.b).full
+def may_be_operand(other: TensorDiff, block: TensorDiff) -> bool:
+    """Each operand is also the difference of the other and the block, so the block must be the smallest."""
+    if not (other.compared and other.rtol and other.atol and block.rtol and block.atol is not None):
+        return False
+    # The floor's two parts are in the ratio of the tensor's scale.
+    return other.atol / other.rtol > 2 * block.atol / block.rtol
 
 
 def rejudge(
@@ -53,14 +57,7 @@ def rejudge(
     named = bool(_NAME.search(result.name))
     block = scanning.sample(pair)
     format = judging.working_format(pair, block, options)[0]
-    size = _size(block)
-    # Each operand is also the difference of the other and the block, so the block must be the smallest.
-    operands = [
-        other
-        for other in others
-        if (pair.count == 1 or np.array_equal(other[2].places, block.places))
-        and (named or _size(other[2]) > 2 * size)
-    ]
+    operands = [o for o in others if pair.count == 1 or np.array_equal(o[2].places, block.places)]
     for (first, x_pair, x), (second, y_pair, y) in itertools.combinations(operands, 2):
         if (
             x_pair.count != y_pair.count
@@ -80,7 +77,11 @@ def rejudge(
         note = f"It is the difference of {first!r} and {second!r}, so it was judged at their scale."
         return replace(judged, name=result.name, notes=(note, *judged.notes, *pair.notes))
     if named and pair.a.slack is not None and result.verdict == Verdict.BUG:
-        larger = [name for name, _, sample in others if _size(sample) * np.sqrt(format.eps) > result.max_abs]
+        larger = [
+            name
+            for name, _, sample in others
+            if noise.scale(sample.a, sample.b).bulk * np.sqrt(format.eps) > result.max_abs
+        ]
         if larger and np.isfinite(block.a).all() and np.isfinite(block.b).all():
             note = f"It is named as a difference and is tiny beside {larger[0]!r}, but no operands fit it."
             return replace(result, verdict=Verdict.INCONCLUSIVE, notes=(*result.notes, note))

@@ -74,6 +74,11 @@ def working_format(pair: Pair, sample: Sample, options: Options) -> tuple[Format
     return max((format for format, _ in found), key=lambda f: f.bits, default=formats.get("int64")), []
 
 
+def _median(values: Floats) -> float:
+    middle = len(values) // 2
+    return float(np.partition(values, middle)[middle])
+
+
 def _gain(sample: Sample) -> tuple[float, Floats, Floats]:
     """The factor that takes the first side nearest to the second, and the values that it was fitted to."""
     kept = noise.without_masks(sample.a) & np.isfinite(sample.b)
@@ -81,8 +86,8 @@ def _gain(sample: Sample) -> tuple[float, Floats, Floats]:
     if len(a) < 2:
         return 1.0, a, b
     # The median of the larger half: neither a few wrong values nor noise around zero moves it.
-    large = np.abs(a) >= np.median(np.abs(a))
-    return float(np.median(b[large] / a[large])), a, b
+    large = np.abs(a) >= _median(np.abs(a))
+    return _median(b[large] / a[large]), a, b
 
 
 def _doubts(pair: Pair, sample: Sample, tally: Tally, format: Format, floor: Floor) -> list[str]:
@@ -98,8 +103,8 @@ def _doubts(pair: Pair, sample: Sample, tally: Tally, format: Format, floor: Flo
         gain, a, _ = _gain(sample)
         # Each side may have rounded one common factor, by half an eps. The rest is the fit's error.
         limit = format.eps * (1 + 4 / math.sqrt(len(a) or 1))
-        blur = np.median(sample.slack_a + sample.slack_b) / np.median(np.abs(a)) if len(a) else 0
-        if len(np.unique(a)) >= _MANY and abs(gain - 1) > limit + blur:
+        blur = _median(sample.slack_a + sample.slack_b) / _median(np.abs(a)) if len(a) else 0
+        if abs(gain - 1) > limit + blur and len(np.unique(a)) >= _MANY:
             doubts.append(
                 f"The second side is the first times {gain:.4g} throughout, which rounding does not do."
             )
@@ -219,7 +224,7 @@ def _estimated(pair: Pair, sample: Sample, format: Format, advance: Callable[[fl
 def _in_narrower_format(pair: Pair, sample: Sample, format: Format, first: TensorDiff) -> TensorDiff:
     """A file's dtype may be wider than the one that its values were computed in."""
     sides = [(sample.a, sample.slack_a), (sample.b, sample.slack_b)]
-    evident = [f for side in sides if (f := noise.narrowest(*side)) and f.precision < format.precision]
+    evident = [f for side in sides if (f := noise.narrowest(*side, below=format.precision))]
     if not evident:
         return first
     narrow = min(evident, key=lambda f: f.precision)

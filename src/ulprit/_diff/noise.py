@@ -127,16 +127,20 @@ def on_grid(format: Format, values: Floats, slack: Floats | float) -> NDArray[np
         return np.asarray(~np.isfinite(values) | (np.abs(format.round(values) - values) <= slack))
 
 
-def narrowest(values: Floats, slack: Floats | float) -> Format | None:
-    """The format that the values were evidently rounded to, as when bfloat16 is saved as float32."""
+def narrowest(values: Floats, slack: Floats, below: int = 53) -> Format | None:
+    """The format that the values were evidently rounded to, as when bfloat16 is saved as float32.
+
+    Only formats of fewer significant bits than `below` are tried.
+    """
     for format in (_BFLOAT16, formats.get("float16"), _FLOAT32):
-        if on_grid(format, values, slack).all():
+        if format.precision >= below:
+            break
+        # Most values fit no narrow format, and the first few show it.
+        if on_grid(format, values[:16], slack[:16]).all() and on_grid(format, values, slack).all():
             # Whole numbers and other fixed grids fit any format, but use its last bit in one binade only.
             finite = np.isfinite(values)
             gap, nearest = format.ulp(values[finite]), format.round(values[finite])
-            telling = (gap > _COARSER * np.broadcast_to(slack, values.shape)[finite]) & (
-                nearest / gap % 2 == 1
-            )
+            telling = (gap > _COARSER * slack[finite]) & (nearest / gap % 2 == 1)
             if len(np.unique(nearest[telling])) >= _WITNESSES and len(np.unique(gap[telling])) > 1:
                 return format
     return None

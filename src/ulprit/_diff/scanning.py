@@ -18,6 +18,8 @@ _PIECE = 1 << 22
 SAMPLE = 1 << 12
 # With fewer nonzero values than this in the sample, the scale is sought in the whole tensor.
 _ENOUGH = 64
+# Neighbours are sampled together, since each new place costs a page fault.
+_RUN = 8
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -74,7 +76,7 @@ def tally(pair: Pair, floor: Floor, advance: Callable[[float], None] = lambda _:
         a, b = _piece(pair.a.array, index), _piece(pair.b.array, index)
         piece = None if room is None else np.ascontiguousarray(room[index])
         codecs = _native.codec(a.format), _native.codec(b.format)
-        part = Tally(*_native.core.tally(a.bits, codecs[0], b.bits, codecs[1], piece, *floor))
+        part = Tally(*_native.core.tally(a.bits, codecs[0], b.bits, codecs[1], piece, *floor, total.ratio))
         worst = (offset + part.worst, part.ratio) if part.ratio > total.ratio else (total.worst, total.ratio)
         total = Tally(
             total.differing + part.differing,
@@ -119,7 +121,8 @@ def _spread(size: int, count: int) -> NDArray[np.int64]:
     """Even steps would fall on the same columns of every row; the golden ratio's have no period."""
     if size <= count:
         return np.arange(size)
-    return np.sort((np.arange(count) * _GOLDEN_RATIO % 1 * size).astype(np.int64))
+    starts = np.sort((np.arange(count // _RUN) * _GOLDEN_RATIO % 1 * (size - _RUN + 1)).astype(np.int64))
+    return (starts[:, None] + np.arange(_RUN)).ravel()
 
 
 def sample(pair: Pair) -> Sample:

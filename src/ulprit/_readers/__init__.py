@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ulprit import _arrays
 from ulprit._errors import UsageError
-from ulprit._readers import archives, model, numpy_files, safetensors_files, text, torch_files
+from ulprit._readers import archives, model, numpy_files, safetensors_files, torch_files
 from ulprit._readers.model import Contents, Hints, Tensor
 
 __all__ = ["Contents", "Hints", "Tensor", "read"]
@@ -91,6 +91,9 @@ def _contents(path: Path, data: NDArray[np.uint8], hints: Hints) -> Contents:
             "it is binary, in no format that ulprit knows. For raw values give --dtype and --shape; "
             "save text as UTF-8, or with a byte-order mark."
         )
+    # Compiling its patterns would add a tenth to the time for two checkpoints.
+    from ulprit._readers import text
+
     return text.read(data.tobytes(), hints)
 
 

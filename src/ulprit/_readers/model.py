@@ -130,3 +130,23 @@ def naming(source: Path | str) -> Iterator[None]:
         yield
     except UsageError as error:
         raise UsageError(f"{source}: {error}") from None
+
+
+_DTYPE_WORDS = {
+    "float": "float32",
+    "long": "int64",
+    "int": "int32",
+    "cfloat": "complex64",
+    "cdouble": "complex128",
+    **{f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)},
+}
+
+
+def dtype_named(word: str) -> str | None:
+    """The dtype that PyTorch, NumPy, JAX or a Rust library calls by this word."""
+    word = word.lower().rpartition(".")[2]
+    try:
+        format, is_complex = _arrays.describe(_DTYPE_WORDS.get(word, word))
+    except UsageError:
+        return None
+    return f"complex{2 * format.bits}" if is_complex else format.name

@@ -61,12 +61,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _hints(options: argparse.Namespace) -> "tuple[Hints, Hints]":
     from ulprit import formats
     from ulprit._readers import Hints, model
-    from ulprit._readers.text.numbers import dtype_named
 
     stated = options.dtype or [None]
     if len(stated) > 2:
         raise UsageError("--dtype is given once for both files, or twice for one each.")
-    dtypes = [name and (dtype_named(name) or formats.get(name).name) for name in (stated[0], stated[-1])]
+    dtypes = [
+        name and (model.dtype_named(name) or formats.get(name).name) for name in (stated[0], stated[-1])
+    ]
     limit = model.INFLATE_LIMIT if options.inflate_limit is None else int(options.inflate_limit * 2**30)
     shape = options.shape
     if shape and len(shape) > model.MAX_DEPTH:

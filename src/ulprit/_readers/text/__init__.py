@@ -55,7 +55,7 @@ class _Reader:
             self.factor = float(factor[1]) if numbers.NUMBER.fullmatch(factor[1]) else 1.0
         elif (footer := _FOOTER.fullmatch(text.strip())) and self.rows:
             self._flush_rows()
-            self.tensors[-1] = replace(self.tensors[-1], dtype=numbers.dtype_named(footer[1]))
+            self.tensors[-1] = replace(self.tensors[-1], dtype=model.dtype_named(footer[1]))
         elif "[" in text and self._indexed(line):
             pass
         elif ("[" in text or "(" in text) and (end := self._bracketed(row)) is not None:

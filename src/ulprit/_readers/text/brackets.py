@@ -84,7 +84,7 @@ class _Block:
             self.loose |= between not in (None, ",")
             self.complex += bool(token["real"])
             self.tokens += [token["real"], token["imaginary"]] if token["real"] else [token["number"]]
-            self.dtype = self.dtype or (token["dtype"] and numbers.dtype_named(token["dtype"]))
+            self.dtype = self.dtype or (token["dtype"] and model.dtype_named(token["dtype"]))
         return None
 
     @property
@@ -204,7 +204,7 @@ def parse(lines: Sequence[Line], row: int, start: re.Match[str], decimal: str | 
     axes = [block.axes[depth] for depth in range(len(block.axes))]
     stated = attributes.get("shape", attributes.get("size"))
     lengths = [int(n) for n in re.findall(r"\d{1,18}", stated)] if stated and block.tokens else None
-    dtype = numbers.dtype_named(attributes["dtype"].strip("'")) if "dtype" in attributes else None
+    dtype = model.dtype_named(attributes["dtype"].strip("'")) if "dtype" in attributes else None
     tensor = numbers.Numbers(block.line, block.tokens).tensor(
         "",
         tuple(axis.count for axis in axes),

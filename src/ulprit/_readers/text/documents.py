@@ -90,7 +90,7 @@ def tensors(value: Any, decimal: str | None, path: tuple[str, ...] = ()) -> Iter
                     raise UsageError(
                         f"{name or 'the tensor'} claims shape {shape} but holds {len(items):,} values."
                     )
-            dtype = numbers.dtype_named(str(value.get("dtype")))
+            dtype = model.dtype_named(str(value.get("dtype")))
             if tensor := _tensor(str(value.get("name", name)), shape, items, dtype, decimal):
                 yield tensor
             return
