@@ -85,7 +85,9 @@ def _reduce(name: str, x: Any, dim: _Dim, keepdim: bool, dtype: object, correcti
     def natively() -> Any:
         return _fill(x.new_empty(shape, dtype=_storage.dtype_like(x, target)), x, plan)
 
-    return _torch_reduce.Differentiable.apply(x, plan, natively) if _storage.needs_gradient(x) else natively()
+    if _storage.needs_gradient(x):
+        return _torch_reduce.Differentiable.apply(x, plan, natively)  # type: ignore[no-untyped-call]
+    return natively()
 
 
 def _axes(dim: Any, ndim: int) -> tuple[int, ...]:

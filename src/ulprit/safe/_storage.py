@@ -45,7 +45,7 @@ def dtype_like(x: object, format: Format) -> Any:
 
 
 @functools.cache
-def _numpy_dtype(format: Format) -> np.dtype[Any]:
+def _numpy_dtype(format: Format) -> Any:
     if format.name in ("float16", "float32", "float64"):
         return np.dtype(format.name)
     try:
