@@ -29,7 +29,7 @@ _leaf_types: set[type] = {type(None), bool, *_NUMBERS}
 def is_leaf(value: object) -> bool:
     if type(value) in _leaf_types:
         return True
-    if isinstance(value, (*_NUMBERS, np.ndarray, np.generic)) or _arrays.is_torch(value):
+    if isinstance(value, (*_NUMBERS, np.ndarray, np.generic, _arrays.Array)) or _arrays.is_torch(value):
         _leaf_types.add(type(value))
         return True
     return _arrays.is_jax(value)
@@ -98,9 +98,9 @@ def _describe(value: Any) -> _Side:
             dtype, scheme = str(value.dtype).removeprefix("torch."), str(value.qscheme())
             return _Side(dtype, "float32", shape, str(value.device), layout, strides, scheme)
         name = _arrays.dtype_name(value.dtype)
-        if _arrays.describe(value.dtype)[0].packed:
-            shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
-        return _Side(name, name, shape, str(value.device), layout, strides)
+        return _Side(name, name, values.unpacked(shape, name), str(value.device), layout, strides)
+    if isinstance(value, _arrays.Array):
+        return _Side(value.dtype_name, value.dtype_name, values.unpacked(value.shape, value.dtype_name), "cpu")
     if not hasattr(value, "dtype"):
         kind = _kind(value)
         return _Side(kind, _PYTHON_ROWS[kind], (), None)

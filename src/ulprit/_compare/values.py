@@ -77,6 +77,11 @@ def plan(actual: Format, actual_complex: bool, expected: Format, expected_comple
     return *sides[0], *sides[1], unit.precision if unit.is_float else 0, unit.smallest_normal, lowest, highest
 
 
+def unpacked(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
+    """The shape with one entry for each value."""
+    return (*shape[:-1], 2 * math.prod(shape[-1:])) if _arrays.describe(dtype)[0].packed else shape
+
+
 def of_arrays(
     actual: _arrays.Array, expected: _arrays.Array, path: str, tolerance: tuple[float, float], equal_nan: bool
 ) -> Outcome:
@@ -85,7 +90,7 @@ def of_arrays(
     )
     how = plan(actual.format, actual.complex, expected.format, expected.complex)
     found = _native.core.compare(ours, theirs, how, *tolerance, equal_nan)
-    shape = (*ours.shape[:-1], 2 * ours.shape[-1]) if actual.format.packed else actual.shape
+    shape = unpacked(actual.shape, actual.dtype_name)
     return _outcome(found, path, tolerance, (actual.dtype_name, expected.dtype_name), shape)
 
 
