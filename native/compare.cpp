@@ -19,6 +19,7 @@ constexpr Index kMostChunks = 256, kMostThreads = 16;
 template <class T>
 class Worker {
     using L = Loops<T>;
+    using Scan = typename L::Scan;
 
    public:
     Tally tally;
@@ -39,106 +40,129 @@ class Worker {
                 const Patch& next = tile.patch[0];
                 if (turned && next.stride == actual_.codec.width && row + 2 * height <= panel.rows)
                     prefetch_runs(next.data + height * next.row_stride, next.row_stride, height, tile.columns * next.stride);
-                if (complex || !by_vectors(tile, turned ? &turned[row * panel.columns] : nullptr)) by_elements(tile);
+                const bool done = complex ? complex_close(tile) : by_vectors(tile, turned ? &turned[row * panel.columns] : nullptr);
+                if (!done) by_elements(tile);
             }
         }
     }
 
    private:
-    static const char* bytes(const T* values) { return reinterpret_cast<const char*>(values); }
-
-    // Scans the stored bits themselves where both sides are dense and of one common float format.
-    bool scan_in_place(const Tile& tile, typename L::Scan& scan) const {
+    // Calls loop(reader, run) on the stored bits themselves if both sides are dense and of one common float
+    // format, and else on their decoded values.
+    template <class Loop>
+    auto read(const Tile& tile, const Loop& loop) {
         const Kind kind = actual_.codec.kind;
-        if (kind != expected_.codec.kind || !actual_.dense(tile.patch[0], tile.rows, tile.columns) ||
-            !expected_.dense(tile.patch[1], tile.rows, tile.columns))
-            return false;
-        const auto with = [&](auto reader) {
-            scan = loops_.template scan<decltype(reader)>(tile.patch[0].data, tile.patch[1].data, tile.size());
-            return true;
-        };
-        if constexpr (std::is_same_v<T, float>) {
-            if (kind == Kind::BFloat16) return with(typename L::BFloat16{});
-#if defined(__F16C__)
-            if (kind == Kind::Float16) return with(typename L::Float16{});
-#endif
+        if (!decoded_ && !turned_ && kind == expected_.codec.kind && actual_.dense(tile.patch[0], tile.rows, tile.columns) &&
+            expected_.dense(tile.patch[1], tile.rows, tile.columns)) {
+            const Run stored = {tile.patch[0].data, tile.patch[1].data, tile.size()};
+            if constexpr (std::is_same_v<T, float>) {
+                if (kind == Kind::BFloat16) return loop(typename L::BFloat16{}, stored);
+                if (kind == Kind::Float16) return loop(typename L::Float16{}, stored);
+            }
+            if (kind == (sizeof(T) == 4 ? Kind::Float32 : Kind::Float64)) return loop(typename L::Plain{}, stored);
         }
-        return (kind == Kind::Float32 || kind == Kind::Float64) && with(typename L::Plain{});
+        decode(tile);
+        return loop(typename L::Plain{}, Run{reinterpret_cast<char*>(a_), reinterpret_cast<char*>(e_), padded(tile)});
+    }
+
+    static Index padded(const Tile& tile) { return ceil_div(tile.size(), kPad) * kPad; }
+
+    void decode(const Tile& tile) {
+        if (std::exchange(decoded_, true)) return;
+        actual_.decode(tile.patch[0], tile.rows, tile.columns, a_);
+        if (turned_) std::copy_n(turned_, tile.size(), e_);
+        else expected_.decode(tile.patch[1], tile.rows, tile.columns, e_);
+        for (T* values : {a_, e_}) std::fill(values + tile.size(), values + padded(tile), T(0));
     }
 
     // False, with nothing tallied, if the tile holds values that T cannot subtract.
     bool by_vectors(const Tile& tile, const T* turned) {
-        const Index size = tile.size(), padded = ceil_div(size, kPad) * kPad;
-        bool decoded = false;
-        const auto decode = [&] {
-            if (std::exchange(decoded, true)) return;
-            actual_.decode(tile.patch[0], tile.rows, tile.columns, a_);
-            if (turned) std::copy_n(turned, size, e_);
-            else expected_.decode(tile.patch[1], tile.rows, tile.columns, e_);
-            for (T* values : {a_, e_}) std::fill(values + size, values + padded, T(0));
-        };
-        const auto scan_decoded = [&] { return loops_.template scan<typename L::Plain>(bytes(a_), bytes(e_), padded); };
-        typename L::Scan scan;
-        if (turned || !scan_in_place(tile, scan)) {
-            decode();
-            scan = scan_decoded();
-        }
+        decoded_ = false;
+        turned_ = turned;
+        // After two tiles with mismatches a third is likely, and explaining it at once saves a scan.
+        bool explained = streak_ >= 2;
+        Scan scan = explained ? scan_tile<true>(tile) : scan_tile<false>(tile);
         NonFinite non_finite;
         bool expected_non_finite = false;
         if (!(scan.max_abs < L::kHuge)) {
-            decode();
-            non_finite = L::clear_non_finite(a_, e_, padded, rule_.equal_nan, wide_marks_, expected_non_finite);
-            scan = scan_decoded();
+            decode(tile);
+            non_finite = L::clear_non_finite(a_, e_, padded(tile), rule_.equal_nan, wide_marks_, expected_non_finite);
+            scan = scan_tile<false>(tile);
+            explained = false;
             if (!(scan.max_abs < L::kHuge)) return false;
         }
-        const double reach = double(scan.largest) + scan.max_abs;  // of |actual|, but for rounding
+        const double reach = (double(scan.largest) + scan.max_abs) * (1 + L::kMargin);  // of |actual|
         if ((actual_.long_integers() || expected_.long_integers()) && reach >= 0x1p52) return false;
 
         tally.flushed += scan.flushed;
         tally.largest = expected_non_finite ? kInfinity : std::max<double>(tally.largest, scan.largest);
-        if (may_have_rounded(scan)) {
-            decode();
-            take_maxima_again(size, scan);
-        } else {
-            tally.max_abs = std::max<double>(tally.max_abs, scan.max_abs);
-            tally.max_ulp = std::max(tally.max_ulp, rule_.precision ? scan.max_ratio * loops_.ulps_per_ratio : scan.max_abs);
-        }
-        if (scan.close && !non_finite.total()) return true;
-
-        decode();
+        if (may_have_rounded(scan)) take_maxima_again(tile, scan);
+        else take_maxima(scan);
         if (non_finite.total()) {
-            std::copy_n(wide_marks_, padded, marks_);
+            narrow_marks(tile);
             if (tally.first_non_finite < 0)
-                tally.first_non_finite = tile.position_of(std::find(marks_, marks_ + size, kNonFinite) - marks_);
+                tally.first_non_finite = tile.position_of(std::find(marks_, marks_ + tile.size(), kNonFinite) - marks_);
             tally.non_finite.add(non_finite);
+            places.note(layout_, tile, marks_);
         }
-        if (!scan.close && loops_.judge(a_, e_, padded, rule_.tolerance, errors_)) {
-            if (loops_.measure(a_, e_, errors_, padded, wide_marks_, tally) > tally.worst.back().needed_atol) offer_worst(tile);
-            if (reach * (1 + L::kMargin) >= std::min(rule_.highest, -rule_.lowest)) count_saturated(size);
-            const Mark kept = non_finite.total() ? kNonFinite : 0;
-            for (Index i = 0; i < padded; ++i) marks_[i] = (marks_[i] & kept) | Mark(wide_marks_[i]);
-            count_marks(marks_, padded, tally);
-        } else if (!non_finite.total()) {
-            return true;
-        }
-        places.note(layout_, tile, marks_);
+        streak_ = scan.close ? 0 : streak_ + 1;
+        if (!scan.close) explain(tile, explained ? scan : scan_tile<true>(tile), reach >= std::min(rule_.highest, -rule_.lowest));
         return true;
+    }
+
+    template <bool kExplain>
+    Scan scan_tile(const Tile& tile) {
+        return read(tile, [&](auto reader, const Run& run) { return loops_.template scan<kExplain>(reader, run, wide_marks_); });
+    }
+
+    void narrow_marks(const Tile& tile) {
+        std::fill(wide_marks_ + tile.size(), wide_marks_ + padded(tile), 0);
+        L::narrow(wide_marks_, padded(tile), marks_);
+    }
+
+    // Tallies the finite mismatches of a tile that may have some.
+    void explain(const Tile& tile, const Scan& scan, bool may_saturate) {
+        tally.sum += scan.sum;
+        tally.smaller += scan.smaller;
+        tally.needed_rtol = std::max<double>(tally.needed_rtol, scan.needed_rtol);
+        narrow_marks(tile);
+        const double& bar = tally.worst.back().needed_atol;
+        if (scan.needed_atol > bar) {
+            decode(tile);
+            loops_.each_beyond(a_, e_, padded(tile), bar, [&](Index i, double needed) {
+                if (marks_[i]) tally.offer({needed, tile.position_of(i)});
+            });
+        }
+        if (may_saturate) count_saturated(tile);
+        if (scan.undecided) {
+            decode(tile);
+            loops_.each_undecided(a_, e_, padded(tile), [&](Index i) {
+                if (!rule_.tolerance.admits({a_[i]}, {e_[i]})) marks_[i] = mismatch({a_[i]}, {e_[i]}, tile.position_of(i));
+            });
+        }
+        if (count_marks(marks_, padded(tile), tally)) places.note(layout_, tile, marks_);
+    }
+
+    void take_maxima(const Scan& scan) {
+        tally.max_abs = std::max<double>(tally.max_abs, scan.max_abs);
+        tally.max_ulp = std::max(tally.max_ulp, scan.max_ratio * loops_.ulps_per_ratio);
     }
 
     // Whether a maximum may be raised by a difference that float rounded. Values of one format that are
     // within half a binade of each other subtract exactly (Sterbenz), and so do all that fit as integers.
-    bool may_have_rounded(const typename L::Scan& scan) const {
+    bool may_have_rounded(const Scan& scan) const {
         if (!rule_.precision || scan.max_abs == 0) return false;
         if (sizeof(T) == 8) return std::isinf(scan.max_ratio);
         if (scan.max_ratio < 1 && actual_.codec.kind == expected_.codec.kind) return false;
         return scan.max_abs >= T(tally.max_abs) || scan.max_ratio > ratio_taken_ || std::isinf(scan.max_ratio);
     }
 
-    void take_maxima_again(Index size, const typename L::Scan& scan) {
+    ULPRIT_LOOP void take_maxima_again(const Tile& tile, const Scan& scan) {
+        decode(tile);
         // As integers, which the compiler may take the maximum of in any order.
         std::int64_t max_abs = 0, max_ulp = 0;
         const double smallest = rule_.smallest_normal;
-        for (Index i = 0; i < size; ++i) {
+        for (Index i = 0, size = tile.size(); i < size; ++i) {
             const double error = std::abs(double(a_[i]) - e_[i]);
             const auto binade = bit_cast<std::int64_t>(double(e_[i])) & 0x7ff0000000000000;
             max_abs = std::max(max_abs, bit_cast<std::int64_t>(error));
@@ -149,22 +173,41 @@ class Worker {
         if (!std::isinf(scan.max_ratio)) ratio_taken_ = std::max(ratio_taken_, scan.max_ratio);
     }
 
-    void offer_worst(const Tile& tile) {
-        for (Index i = 0, size = tile.size(); i < size; ++i) {
-            const double needed = loops_.needed_atol(errors_[i], e_[i]);
-            if (needed > tally.worst.back().needed_atol && errors_[i] != 0) tally.offer({needed, tile.position_of(i)});
-        }
-    }
-
-    void count_saturated(Index size) {
+    ULPRIT_LOOP void count_saturated(const Tile& tile) {
+        decode(tile);
         const T lowest = T(rule_.lowest), highest = T(rule_.highest);
         int count = 0;
-        for (Index i = 0; i < size; ++i) count += (errors_[i] != 0) & ((a_[i] == lowest) | (a_[i] == highest));
+        for (Index i = 0, size = tile.size(); i < size; ++i) count += (marks_[i] != 0) & ((a_[i] == lowest) | (a_[i] == highest));
         tally.saturated += count;
     }
 
-    // For complex numbers, integers beyond 2^52, and differences near overflow.
-    __attribute__((noinline)) void by_elements(const Tile& tile) {
+    // Tallies a tile of complex numbers if it is surely close.
+    bool complex_close(const Tile& tile) {
+        if constexpr (std::is_same_v<T, double>) {
+            if (!actual_.complex() || !expected_.complex()) return false;
+            imaginary_.resize(2 * kTile);
+            T* parts[2][2] = {{a_, &imaginary_[0]}, {e_, &imaginary_[kTile]}};
+            for (int side : {0, 1}) {
+                const Operand& operand = side ? expected_ : actual_;
+                for (int part : {0, 1}) {
+                    Patch patch = tile.patch[side];
+                    patch.data += part * operand.buffer.stride(operand.ndim());
+                    operand.decode(patch, tile.rows, tile.columns, parts[side][part]);
+                    std::fill(parts[side][part] + tile.size(), parts[side][part] + padded(tile), 0);
+                }
+            }
+            const Scan scan = loops_.scan_complex(parts[0][0], parts[0][1], parts[1][0], parts[1][1], padded(tile));
+            if (!scan.close) return false;
+            tally.flushed += scan.flushed;
+            tally.largest = std::max(tally.largest, scan.largest);
+            take_maxima(scan);
+            return true;
+        }
+        return false;
+    }
+
+    // For complex mismatches, integers beyond 2^52, and differences near overflow.
+    ULPRIT_LOOP void by_elements(const Tile& tile) {
         const Patch &left = tile.patch[0], &right = tile.patch[1];
         Mark any_mark = 0, *mark = marks_;
         for (Index row = 0; row < tile.rows; ++row)
@@ -174,9 +217,8 @@ class Worker {
                 any_mark |= *mark++ = element(a, e, tile.position + row * tile.row_step + column * tile.step);
             }
         if (!any_mark) return;
-        const Index padded = ceil_div(tile.size(), kPad) * kPad;
-        std::fill(mark, marks_ + padded, 0);
-        count_marks(marks_, padded, tally);
+        std::fill(mark, marks_ + padded(tile), 0);
+        count_marks(marks_, padded(tile), tally);
         places.note(layout_, tile, marks_);
     }
 
@@ -192,15 +234,18 @@ class Worker {
         const double size = e.size();
         tally.largest = std::max(tally.largest, size);
         if (a == e) return 0;
-        const double error = distance(a, e), ulps = rule_.ulps(error, size);
+        const double error = distance(a, e);
         tally.max_abs = std::max(tally.max_abs, error);
-        tally.max_ulp = std::max(tally.max_ulp, ulps);
+        tally.max_ulp = std::max(tally.max_ulp, rule_.ulps(error, size));
         tally.flushed += a == Number{};
-        if (rule_.tolerance.admits(a, e)) return 0;
+        return rule_.tolerance.admits(a, e) ? 0 : mismatch(a, e, position);
+    }
 
+    // Tallies one finite mismatch, as Loops::measure does many.
+    Mark mismatch(const Number& a, const Number& e, Index position) {
+        const double size = e.size(), error = distance(a, e), ulps = rule_.ulps(error, size);
         const double gap = real_difference(a, e), low = 1 - Loops<double>::kMargin;
         tally.sum += gap;
-        tally.above += gap > 0;
         tally.smaller += a.real == e.real && a.imaginary == e.imaginary ? (gap < 0) == (e.real > 0) : a.size() < size;
         for (const double part : {a.real, a.imaginary})
             if (part == rule_.lowest || part == rule_.highest) {
@@ -211,7 +256,7 @@ class Worker {
         tally.offer({std::isfinite(allowed) ? error - allowed : error, position});
         tally.needed_rtol = vmax(std::isfinite(size) ? (error - rule_.tolerance.atol * low) / size : kInfinity, tally.needed_rtol);
         int exponent;
-        const double fraction = std::frexp(std::clamp(ulps, 1.0, double(1 << (kTopMark - 1))), &exponent);
+        const double fraction = std::frexp(std::clamp(ulps, 1.0, 0x1p126), &exponent);
         return Mark(exponent + (fraction > 0.5));
     }
 
@@ -220,7 +265,12 @@ class Worker {
     const Rule& rule_;
     const L loops_;
     T ratio_taken_ = 0;
-    alignas(64) T a_[kTile], e_[kTile], errors_[kTile];
+    Index streak_ = 0;
+    // Of the tile in hand: whether a_ and e_ hold its values, and where the expected ones are if turned.
+    bool decoded_ = false;
+    const T* turned_ = nullptr;
+    std::vector<T> imaginary_;
+    alignas(64) T a_[kTile], e_[kTile];
     alignas(64) typename L::Integer wide_marks_[kTile];
     alignas(64) Mark marks_[kTile];
 };
@@ -280,15 +330,15 @@ PyObject* details(const Operand& actual, const Operand& expected, const Layout& 
     const Index found = std::count_if(tally.worst.begin(), tally.worst.end(), [](auto one) { return one.position >= 0; });
     const auto worst = tuple_of(found, [&](Index i) { return to_python(tally.worst[i].position, actual, expected); });
     const auto first = tuple_of(tally.first_non_finite >= 0, [&](Index) { return to_python(tally.first_non_finite, actual, expected); });
-    const auto histogram = tuple_of(kBinTops.size(), [&](Index bin) { return PyLong_FromSsize_t(tally.histogram[bin]); });
+    const auto histogram = tuple_of(kBinStarts.size(), [&](Index bin) { return PyLong_FromSsize_t(tally.histogram[bin]); });
     const auto hits = tuple_of(actual.ndim() + 1, [&](Index axis) {
         return to_python(axis < actual.ndim() ? places.along(layout, actual, axis) : places.hits.back());
     });
     const NonFinite& counts = tally.non_finite;
     // Both needs are rounded; this much more is sure to be enough.
     const double spare = 1 + Loops<float>::kMargin;
-    return Py_BuildValue("OOOO(nnnn)nnnddd", worst.get(), first.get(), histogram.get(), hits.get(), counts.both_nan,
-                         counts.nan, counts.infinite, counts.expected, tally.saturated, tally.above, tally.smaller,
+    return Py_BuildValue("OOOO(nnnn)nnddd", worst.get(), first.get(), histogram.get(), hits.get(), counts.both_nan,
+                         counts.nan, counts.infinite, counts.expected, tally.saturated, tally.smaller,
                          tally.sum, std::max(tally.worst[0].needed_atol, 0.0) * spare, tally.needed_rtol * spare);
 }
 

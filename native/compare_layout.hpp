@@ -42,7 +42,7 @@ struct Operand {
     bool complex() const { return form == Form::Complex; }
     bool packed() const { return form == Form::Packed; }
     bool long_integers() const { return codec.kind == Kind::Int64 || codec.kind == Kind::UInt64; }
-    bool fits_float() const { return codec.width <= 2 || codec.kind == Kind::Float32; }
+    bool fits_float() const { return !complex() && (codec.width <= 2 || codec.kind == Kind::Float32); }
     int ndim() const { return buffer.ndim() - complex(); }
     Index length(int axis) const { return buffer.shape(axis) << (packed() && axis == ndim() - 1); }
 
@@ -62,10 +62,10 @@ struct Operand {
                     to[1] = codec.table[byte >> 4];
                 }
         } else if (patch.row_stride == columns * patch.stride) {
-            codec.decode(patch.data, patch.stride, rows * columns, to);
+            decode_run(patch.data, patch.stride, rows * columns, to);
         } else {
             for (Index row = 0; row < rows; ++row)
-                codec.decode(patch.data + row * patch.row_stride, patch.stride, columns, to + row * columns);
+                decode_run(patch.data + row * patch.row_stride, patch.stride, columns, to + row * columns);
         }
     }
 
@@ -93,6 +93,18 @@ struct Operand {
     }
 
    private:
+    // A table is read one element at a time, which int8 and uint8 have no need of. Their top codes tell them.
+    template <class T>
+    void decode_run(const char* __restrict from, Index stride, Index count, T* __restrict to) const {
+        const bool bytes = stride == 1 && codec.kind == Kind::Table && codec.table[127] == 127;
+        if (bytes && codec.table[255] == -1)
+            for (Index i = 0; i < count; ++i) to[i] = std::int8_t(from[i]);
+        else if (bytes && codec.table[255] == 255)
+            for (Index i = 0; i < count; ++i) to[i] = std::uint8_t(from[i]);
+        else
+            codec.decode(from, stride, count, to);
+    }
+
     template <class Integer>
     static Number split(Integer whole) {
         const double high = double(whole >> 32) * 0x1p32, low = double(whole & 0xffffffff), sum = high + low;

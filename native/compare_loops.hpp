@@ -1,16 +1,11 @@
 // The vector loops over one tile, in T = float or double. They sort elements into surely close, surely not
 // and undecided, with margins for their own rounding; exact arithmetic has the last word on the undecided.
 #pragma once
+#include "compare_lanes.hpp"
 #include "compare_tally.hpp"
 
 namespace ulprit::comparison {
 
-// The width of a register: GCC compares a wider vector lane by lane.
-#if defined(__AVX2__)
-constexpr Index kVectorBytes = 32;
-#else
-constexpr Index kVectorBytes = 16;
-#endif
 // Buffers are filled up with zeros to a multiple of this; a pair of zeros changes no result.
 constexpr Index kPad = 32;
 
@@ -26,161 +21,153 @@ struct Rule {
     double ulps(double error, double size) const {
         if (!precision) return error;
         const double binade = bit_cast<double>(bit_cast<std::uint64_t>(size) & 0x7ff0000000000000);
-        const double unit = std::clamp(binade, smallest_normal, 0x1p1023);
-        return error / unit * double(std::uint64_t(1) << (precision - 1));
+        return error / std::clamp(binade, smallest_normal, 0x1p1023) * double(std::uint64_t(1) << (precision - 1));
     }
 };
 
 template <class T>
-struct Register {
-    typedef T Type __attribute__((vector_size(kVectorBytes)));
-};
-template <class T>
-using Vector = typename Register<T>::Type;
-
-template <class T>
-struct Loops {
-    using Integer = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+struct Loops : Lanes<T> {
+    using Base = Lanes<T>;
+    using Base::all, Base::bits, Base::greatest, Base::keep, Base::kFraction, Base::kLanes, Base::larger;
+    using Base::opaque, Base::size, Base::total;
+    using typename Base::Integer, typename Base::M, typename Base::Two, typename Base::V;
     using Limits = std::numeric_limits<T>;
-    using V = Vector<T>;
-    using M = Vector<Integer>;
-    static constexpr Index kLanes = kVectorBytes / sizeof(T);
-    static constexpr int kFraction = Limits::digits - 1;
-    static constexpr Integer kMagnitude = std::numeric_limits<Integer>::max();
-    static constexpr Integer kExponent = kMagnitude >> kFraction << kFraction;
+
     // Twice the five roundings between the two sides: a tolerance, its margin, a product, a sum, a difference.
     static constexpr double kMargin = 5 * double(Limits::epsilon());
     // A tile's errors can be summed without overflow below this.
     static constexpr T kHuge = Limits::max() / (4 * kTile);
 
-    static ULPRIT_INLINE V all(T x) { return x - V{}; }
-    static ULPRIT_INLINE M bits(V x) { return bit_cast<M>(x); }
-    static ULPRIT_INLINE V size(V x) { return bit_cast<V>(bits(x) & kMagnitude); }
-    static ULPRIT_INLINE V keep(M mask, V x) { return bit_cast<V>(bits(x) & mask); }
-    // 2 / 2^floor(log2 |x|), by turning the exponent's bits over; infinite for zero and subnormals.
-    static ULPRIT_INLINE V inverse_binade(V x) { return bit_cast<V>(~bits(x) & kExponent); }
-    // For values without a sign, whose bits are in the order of their sizes, NaN last. Integer maxima are
-    // the quicker kind, where the instruction set has them.
-    static ULPRIT_INLINE V larger(V x, V y) {
-        if constexpr (sizeof(T) == 4 && kVectorBytes == 32) return bit_cast<V>(vmax(bits(x), bits(y)));
-        return vmax(x, y);
-    }
-    static ULPRIT_INLINE T greatest(V x) {
-        T top = x[0];
-        for (Index lane = 1; lane < kLanes; ++lane) top = vmax(x[lane], top);
-        return top;
-    }
-    static ULPRIT_INLINE Index total(M x) {
-        Integer sum = 0;
-        for (Index lane = 0; lane < kLanes; ++lane) sum += x[lane];
-        return sum;
-    }
-    static ULPRIT_INLINE bool some(M mask) {
-        if constexpr (kVectorBytes == 32) return any(mask);
-        const auto words = load<std::array<std::uint64_t, 2>>(&mask);
-        return words[0] | words[1];
-    }
-
-    // Ways to read two vectors. A scan does not mind the order of their lanes.
-    struct Plain {
-        static constexpr Index kWidth = sizeof(T);
-        static ULPRIT_INLINE std::array<V, 2> read(const char* from) {
-            return {load<V>(from), load<V>(from + kVectorBytes)};
-        }
-    };
-    struct BFloat16 {
-        static constexpr Index kWidth = 2;
-        using Pairs = Vector<std::uint32_t>;
-        static ULPRIT_INLINE std::array<V, 2> read(const char* from) {
-            const Pairs pairs = load<Pairs>(from);
-            return {bit_cast<V>(pairs << 16), bit_cast<V>(pairs & 0xffff0000u)};
-        }
-    };
-#if defined(__F16C__)
-    struct Float16 {
-        static constexpr Index kWidth = 2;
-        static ULPRIT_INLINE std::array<V, 2> read(const char* from) { return {load_float16(from), load_float16(from + 16)}; }
-    };
-#endif
-
-    T atol_low, rtol_low, atol_high, rtol_high;  // an error up to the low bound is close; above the high one, not
-    T atol_given;                                // a little less than the caller's
-    T inverse_low, inverse_high;                 // limits of inverse_binade
+    // An element is surely close if error - rtol_low |expected| < atol_low, or its error is 0, and surely not if
+    // error > atol_high + rtol_high |expected|. Both are strict, which covers a product that underflows: it is
+    // off by half a subnormal step at most, and the two sides then differ by a whole one.
+    T atol_low, rtol_low, atol_high, rtol_high;
+    T atol_given;  // a little less than the caller's
+    // A ratio is error * min(inverse_binade(expected), inverse_limit).
+    T inverse_limit;
     double ulps_per_ratio;
 
     explicit Loops(const Rule& rule) {
-        const auto below = [](double x) { return T(std::min<double>(x, Limits::max()) * (1 - kMargin)); };
-        const auto above = [](double x) { return x * (1 + kMargin) < Limits::max() ? T(x * (1 + kMargin)) : Limits::infinity(); };
+        const auto below = [](double x) { return x < Limits::min() ? 0 : T(std::min<double>(x, Limits::max()) * (1 - kMargin)); };
+        const auto above = [](double x) {
+            x = x ? std::max<double>(x, Limits::min()) * (1 + kMargin) : 0;
+            return x < Limits::max() ? T(x) : Limits::infinity();
+        };
         const auto [atol, rtol] = rule.tolerance;
         // Integers differ by whole numbers, so half way between two no error is undecided.
         const double middle = !rule.precision && rtol == 0 && atol < 0x1p52 ? std::floor(atol) + 0.5 : atol;
-        // Below the normal range a rounding is not relative: the smallest normal covers it.
-        atol_low = below(middle) - Limits::min();
-        atol_high = above(middle) + Limits::min();
-        rtol_low = rtol < Limits::min() ? 0 : below(rtol);
-        rtol_high = rtol == 0 ? 0 : above(std::max<double>(rtol, Limits::min()));
-        atol_given = atol < Limits::min() ? 0 : below(atol);
-        inverse_high = rule.precision ? T(2 / std::max<double>(rule.smallest_normal, Limits::min())) : 1;
-        inverse_low = rule.precision ? 0 : 1;
-        ulps_per_ratio = rule.precision ? double(std::uint64_t(1) << rule.precision) / 4 : 1;
+        atol_low = below(middle), atol_high = above(middle), atol_given = below(atol);
+        rtol_low = below(rtol), rtol_high = above(rtol);
+        // Integers come here only below 2^52, so for them the limit always applies.
+        inverse_limit = T(rule.precision ? 2 / rule.smallest_normal : 0x1p-60);
+        ulps_per_ratio = rule.precision ? double(std::uint64_t(1) << rule.precision) / 4 : 0x1p60;
     }
 
     struct Scan {
-        bool close;    // surely, for every element
-        T max_abs;     // rounded to T; not below kHuge if a value is not finite, and then nothing here holds
-        T max_ratio;   // of an error to half the binade of the expected value
-        T largest;     // of |expected|
+        T max_abs;  // rounded to T; not below kHuge if a value is not finite, and then nothing else here holds
+        T max_ratio, largest;
         Index flushed;
+        T needed_atol;
+        bool close;  // surely, for every element
+
+        // Only from a scan that explains. The counts are of the elements that are surely not close.
+        bool undecided;  // `each_undecided` may have something to give
+        Index smaller;
+        double sum;
+        T needed_rtol;
     };
 
-    // The one loop that a passing tile needs.
-    template <class Reader>
-    Scan scan(const char* actual, const char* expected, Index count) const {
-        const V atol = all(atol_low), rtol = all(rtol_low), limit = all(inverse_high);
-        V max_abs = {}, max_ratio = {}, largest = {};
-        M close = ~M{}, nan = {}, flushed = {};
-        const auto step = [&](const char* actual_at, const char* expected_at) __attribute__((always_inline)) {
-            const auto as = Reader::read(actual_at), es = Reader::read(expected_at);
+    // The one loop that a tile needs. To explain, it also writes a mark for each element.
+    template <bool kExplain, class Reader>
+    ULPRIT_LOOP Scan scan(Reader, const Run& run, Integer* __restrict marks) const {
+        const V slope = all(rtol_low), limit = all(inverse_limit);
+        const V high = all(atol_high), high_slope = all(rtol_high), given = all(atol_given), one_ulp = all(T(1 / ulps_per_ratio));
+        const M origin = bits(one_ulp) - (Integer(2) << kFraction) + 1;
+        // Always 32 bytes of partial sums, so that each instruction set gives the same bits.
+        constexpr Index kSums = 32 / kVectorBytes;
+        V max_abs = {}, max_ratio = {}, largest = {}, atol = all(-Limits::infinity()), rtol = {}, doubt = {}, sums[kSums] = {};
+        M nan = {}, flushed = {}, smaller = {};
+        Base::template each_step<Reader>(run, [&](const char* actual, const char* expected, Index i) ULPRIT_STEP {
+            const Two as = kExplain ? Reader::read(actual) : Reader::read_mixed(actual);
+            const Two es = kExplain ? Reader::read(expected) : Reader::read_mixed(expected);
             for (int half : {0, 1}) {
-                const V a = as[half], e = size(es[half]), error = size(a - es[half]);
-                const M equal = error == 0;
-                close &= equal | (error <= atol + rtol * e);
-                flushed -= (a == 0) & ~equal;
+                const V a = as[half], gap = a - es[half], error = size(gap), e = size(es[half]);
+                const V needed = error - slope * e, ratio = error * vmin(Base::inverse_binade(e), limit);
+                atol = vmax(needed, atol);
+                flushed -= Base::unless_zero(a == 0, error);
                 max_abs = larger(error, max_abs);
-                if constexpr (sizeof(T) != 4 || kVectorBytes != 32) nan |= error != error;
-                max_ratio = larger(error * vmin(inverse_binade(e), limit), max_ratio);
+                if constexpr (!Base::kAvx2Floats) nan |= opaque(error != error);
+                max_ratio = larger(ratio, max_ratio);
                 largest = larger(e, largest);
+                if constexpr (kExplain) {
+                    const M far = opaque(error > high + high_slope * e);
+                    sums[half % kSums] += keep(far, gap);
+                    smaller -= opaque(size(a) < keep(far, e));
+                    doubt = larger(keep(~far, needed), doubt);
+                    rtol = vmax((error - given) / e, rtol);
+                    const auto steps = bit_cast<Vector<std::make_unsigned_t<Integer>>>(bits(larger(ratio, one_ulp)) - origin);
+                    store(marks + i + half * kLanes, bit_cast<M>(steps >> kFraction) & far);
+                }
             }
-        };
-        constexpr Index kStep = 2 * kLanes * Reader::kWidth;
-        const Index bytes = count * Reader::kWidth;
-        Index i = 0;
-        for (; i + kStep <= bytes; i += kStep) step(actual + i, expected + i);
-        if (i < bytes) {
-            char tails[2][kStep] = {};
-            std::memcpy(tails[0], actual + i, bytes - i);
-            std::memcpy(tails[1], expected + i, bytes - i);
-            step(tails[0], tails[1]);
+        });
+        Scan found = {};
+        found.max_abs = some(nan | (max_abs != max_abs)) ? Limits::infinity() : greatest(max_abs);
+        found.max_ratio = greatest(max_ratio);
+        found.largest = greatest(largest);
+        found.flushed = total(flushed);
+        found.needed_atol = greatest(atol);
+        found.close = found.needed_atol < atol_low || found.max_abs == 0;
+        if constexpr (kExplain) {
+            // With no tolerance at all, every error is surely too large.
+            found.undecided = greatest(doubt) >= atol_low && (atol_high || rtol_high);
+            found.smaller = total(smaller);
+            found.needed_rtol = greatest(rtol);
+            for (const V& sum : sums)
+                for (Index lane = 0; lane < kLanes; ++lane) found.sum += sum[lane];
         }
-        const T top = some(nan | (max_abs != max_abs)) ? Limits::infinity() : greatest(max_abs);
-        return {!some(~close), top, greatest(max_ratio), greatest(largest), total(flushed)};
+        return found;
+    }
+
+    // As a scan that does not explain, for complex numbers by their parts. It is `close` only if each square
+    // was in the range where rounding is relative.
+    ULPRIT_LOOP Scan scan_complex(const T* a_real, const T* a_imaginary, const T* e_real, const T* e_imaginary, Index count) const {
+        const V slope = all(rtol_low), low = all(atol_low), limit = all(inverse_limit);
+        V max_abs = {}, max_ratio = {}, largest = {};
+        M close = ~M{}, flushed = {};
+        const auto modulus = [&](V x, V y) ULPRIT_STEP {
+            const V square = x * x + y * y;
+            close &= (square < kHuge) & ((square > 1 / std::sqrt(kHuge)) | (size(x) + size(y) == 0));
+            return Base::root(square);
+        };
+        for (Index i = 0; i < count; i += kLanes) {
+            const V ax = load<V>(a_real + i), ay = load<V>(a_imaginary + i), ex = load<V>(e_real + i), ey = load<V>(e_imaginary + i);
+            const V error = modulus(ax - ex, ay - ey), e = modulus(ex, ey);
+            close &= (error * T(1 + kMargin) - slope * e < low) | (error == 0);
+            flushed -= Base::unless_zero(size(ax) + size(ay) == 0, error);
+            max_abs = larger(error, max_abs);
+            max_ratio = larger(error * vmin(Base::inverse_binade(e), limit), max_ratio);
+            largest = larger(e, largest);
+        }
+        return {greatest(max_abs), greatest(max_ratio), greatest(largest), total(flushed), 0, !some(~close), false, 0, 0, 0};
     }
 
     // Turns each pair with a non-finite value into zeros, and sets `marks` for those that are not close.
-    static NonFinite clear_non_finite(T* actual, T* expected, Index count, bool equal_nan, Integer* marks, bool& in_expected) {
+    ULPRIT_LOOP static NonFinite clear_non_finite(T* actual, T* expected, Index count, bool equal_nan, Integer* marks, bool& in_expected) {
         const V infinity = all(Limits::infinity());
         const M strict = M{} - !equal_nan;
         M both_nan = {}, nan = {}, infinite = {}, only_expected = {}, expected_finite = ~M{};
         for (Index i = 0; i < count; i += kLanes) {
             const V a = load<V>(actual + i), e = load<V>(expected + i);
-            const M a_finite = size(a) < infinity, e_finite = size(e) < infinity, a_nan = a != a, e_nan = e != e;
-            const M kinds[] = {a_nan & e_nan & strict, a_nan & ~e_nan, ~a_finite & ~a_nan & (a != e), a_finite & ~e_finite};
+            const M a_finite = opaque(size(a) < infinity), e_finite = opaque(size(e) < infinity);
+            const M a_nan = opaque(a != a), e_nan = opaque(e != e);
+            const M kinds[] = {a_nan & e_nan & strict, a_nan & ~e_nan, ~a_finite & ~a_nan & opaque(a != e), a_finite & ~e_finite};
             both_nan -= kinds[0];
             nan -= kinds[1];
             infinite -= kinds[2];
             only_expected -= kinds[3];
             expected_finite &= e_finite;
-            store(marks + i, (kinds[0] | kinds[1] | kinds[2] | kinds[3]) & kNonFinite);
+            static_assert(kNonFinite == -1, "a mask serves as the mark");
+            store(marks + i, kinds[0] | kinds[1] | kinds[2] | kinds[3]);
             store(actual + i, keep(a_finite & e_finite, a));
             store(expected + i, keep(a_finite & e_finite, e));
         }
@@ -188,95 +175,52 @@ struct Loops {
         return {total(both_nan), total(nan), total(infinite), total(only_expected)};
     }
 
-    // errors[i] = actual - expected for a mismatch, and 0 for a close pair. Whether there is a mismatch.
-    bool judge(const T* actual, const T* expected, Index count, const Tolerance& tolerance, T* errors) const {
-        M found = {};
-        const auto sort = [&, low = all(atol_low), high = all(atol_high), low_slope = all(rtol_low),
-                           high_slope = all(rtol_high)](Index i, V& kept) __attribute__((always_inline)) {
-            const V signed_e = load<V>(expected + i), gap = load<V>(actual + i) - signed_e;
-            const V e = size(signed_e), error = size(gap);
-            const M far = error > high + high_slope * e;
-            kept = keep(far, gap);
-            found |= far;
-            return ~far & (error > vmax(low + low_slope * e, V{}));
-        };
-        M undecided = {};
-        V kept;
+    // Calls visit(index) for each element that is neither surely close nor surely not.
+    template <class Visit>
+    ULPRIT_LOOP void each_undecided(const T* actual, const T* expected, Index count, const Visit& visit) const {
+        const V low = all(atol_low), high = all(atol_high), slope = all(rtol_low), high_slope = all(rtol_high);
         for (Index i = 0; i < count; i += kLanes) {
-            undecided |= sort(i, kept);
-            store(errors + i, kept);
+            const V signed_e = load<V>(expected + i), e = size(signed_e), error = size(load<V>(actual + i) - signed_e);
+            const M open = Base::unless_zero(~opaque(error > high + high_slope * e) & opaque(error - slope * e >= low), error);
+            if (__builtin_expect(some(open), 0))
+                for (Index lane = 0; lane < kLanes; ++lane)
+                    if (open[lane]) visit(i + lane);
         }
-        bool mismatch = some(found);
-        if (!some(undecided)) return mismatch;
-        for (Index i = 0; i < count; i += kLanes) {
-            const M open = sort(i, kept);
-            if (!some(open)) continue;
-            for (Index j = i; j < i + kLanes; ++j)
-                if (open[j - i] && !tolerance.admits({actual[j]}, {expected[j]})) {
-                    errors[j] = actual[j] - expected[j];
-                    mismatch = true;
-                }
-        }
-        return mismatch;
     }
 
-    T needed_atol(T error, T expected) const { return std::abs(error) - rtol_low * std::abs(expected); }
-
-    // Adds the mismatches of `judge` to a tally and writes their marks. Gives the largest needed_atol.
-    T measure(const T* actual, const T* expected, const T* errors, Index count, Integer* marks, Tally& tally) const {
-        // Always 32 bytes of partial sums, so that each instruction set gives the same bits.
-        constexpr Index kParts = 32 / kVectorBytes;
-        V sums[kParts] = {}, atol = {}, rtol = {};
-        M above = {}, smaller = {};
-        const V slope = all(rtol_low), given = all(atol_given);
-        for (Index i = 0; i < count; i += kParts * kLanes)
-            for (Index part = 0; part < kParts; ++part) {
-                const Index at = i + part * kLanes;
-                const V gap = load<V>(errors + at), error = size(gap), e = size(load<V>(expected + at));
-                sums[part] += gap;
-                above -= gap > 0;
-                smaller -= (size(load<V>(actual + at)) < e) & (gap != 0);
-                atol = vmax(error - slope * e, atol);
-                rtol = vmax((error - given) / e, rtol);
-            }
-        for (const V& sum : sums)
-            for (Index lane = 0; lane < kLanes; ++lane) tally.sum += sum[lane];
-        tally.above += total(above);
-        tally.smaller += total(smaller);
-        tally.needed_rtol = std::max<double>(tally.needed_rtol, greatest(rtol));
-
-        const V one = all(T(1 / ulps_per_ratio)), most = one * T(1 << (kTopMark - 1));
-        const V low = all(inverse_low), high = all(inverse_high);
-        const M origin = bits(one) - (Integer(2) << kFraction) + 1;
-        using Unsigned = Vector<std::make_unsigned_t<Integer>>;
+    // Calls visit(index, needed atol) for each element that may not be close and needs more than `bar`,
+    // which `visit` may raise.
+    template <class Visit>
+    ULPRIT_LOOP void each_beyond(const T* actual, const T* expected, Index count, const double& bar, const Visit& visit) const {
+        const V slope = all(rtol_low);
+        const auto least = [&] { return all(T(std::clamp<double>(bar, atol_low, Limits::max()))); };
+        V rounded = least();
         for (Index i = 0; i < count; i += kLanes) {
-            const V error = size(load<V>(errors + i));
-            const V ratio = error * vmax(vmin(inverse_binade(load<V>(expected + i)), high), low);
-            const M mark = bit_cast<M>(bit_cast<Unsigned>(bits(vmin(vmax(ratio, one), most)) - origin) >> kFraction);
-            store(marks + i, mark & (error != 0));
+            const V e = load<V>(expected + i), needed = size(load<V>(actual + i) - e) - slope * size(e);
+            if (__builtin_expect(!some(needed >= rounded), 1)) continue;
+            for (Index lane = 0; lane < kLanes; ++lane)
+                if (needed[lane] > bar) visit(i + lane, needed[lane]);
+            rounded = least();
         }
-        return greatest(atol);
     }
 };
 
-// Adds a tile's marks to the histogram. `count` is a multiple of kPad.
-inline void count_marks(const Mark* marks, Index count, Tally& tally) {
-    using Marks = Vector<Mark>;
+// Adds a tile's marks to the histogram. `count` is a multiple of kPad. Whether there was any to add.
+ULPRIT_LOOP inline bool count_marks(const Mark* marks, Index count, Tally& tally) {
     static_assert(kTile / kVectorBytes < 256, "a lane counts in one byte");
     using Counts = Vector<std::uint8_t>;
-    constexpr int kBins = kBinTops.size();
-    Counts beyond[kBins + 1] = {};
+    constexpr int kBins = kBinStarts.size();
+    Counts from[kBins + 1] = {};
     for (Index i = 0; i < count; i += kVectorBytes) {
-        const Marks some = load<Marks>(marks + i);
-        beyond[0] -= bit_cast<Counts>(some > 0);
-        for (int bin = 0; bin < kBins; ++bin) beyond[bin + 1] -= bit_cast<Counts>(some > kBinTops[bin]);
+        const auto chunk = load<Vector<Mark>>(marks + i);
+        for (int bin = 0; bin < kBins; ++bin) from[bin] -= bit_cast<Counts>(chunk > kBinStarts[bin]);
     }
     for (int bin = 0; bin < kBins; ++bin) {
-        const auto lanes = bit_cast<std::array<std::uint8_t, kVectorBytes>>(beyond[bin] - beyond[bin + 1]);
         std::uint16_t sum = 0;
-        for (const auto lane : lanes) sum += lane;
+        for (const auto lane : bit_cast<std::array<std::uint8_t, kVectorBytes>>(from[bin] - from[bin + 1])) sum += lane;
         tally.histogram[bin] += sum;
     }
+    return some(from[0]);
 }
 
 }  // namespace ulprit::comparison

@@ -7,11 +7,11 @@
 
 namespace ulprit::comparison {
 
-// An element's mark: 0 if it is close, 1 + ceil(log2(its error in ULPs)) up to kTopMark, or kNonFinite.
+// An element's mark: 0 if it is close, kNonFinite, or else 1 + ceil(log2(its error in ULPs)), from 1 to 127.
 using Mark = std::int8_t;
-constexpr int kTopMark = 18, kNonFinite = 32;
-// The highest mark in each bin of the histogram: 1, 2, 4, 16, 256 and 65,536 ULPs, and more.
-constexpr std::array<Mark, 7> kBinTops = {1, 2, 3, 5, 9, 17, kTopMark};
+constexpr Mark kNonFinite = -1;
+// The bins of the histogram hold the marks above these: errors above 0, 1, 2, 4, 16, 256 and 65,536 ULPs.
+constexpr std::array<Mark, 7> kBinStarts = {0, 1, 2, 3, 5, 9, 17};
 constexpr int kWorst = 3;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -38,8 +38,8 @@ struct Tally {
     // Of the mismatches.
     NonFinite non_finite;
     Index first_non_finite = -1;
-    std::array<Index, kBinTops.size()> histogram = {};
-    Index saturated = 0, above = 0, smaller = 0;
+    std::array<Index, kBinStarts.size()> histogram = {};
+    Index saturated = 0, smaller = 0;
     double sum = 0, needed_rtol = 0;
     struct Worst {
         double needed_atol = -kInfinity;
@@ -64,7 +64,6 @@ struct Tally {
         if (first_non_finite < 0) first_non_finite = later.first_non_finite;
         for (std::size_t bin = 0; bin < histogram.size(); ++bin) histogram[bin] += later.histogram[bin];
         saturated += later.saturated;
-        above += later.above;
         smaller += later.smaller;
         sum += later.sum;
         needed_rtol = std::max(needed_rtol, later.needed_rtol);

@@ -9,7 +9,7 @@ from ulprit._compare import places
 from ulprit._compare.result import Failure, Mismatch, Value
 from ulprit.formats import Format
 
-# For kBinTops in native/compare_tally.hpp.
+# For kBinStarts in native/compare_tally.hpp.
 _BINS = ("<=1", "<=2", "<=4", "<=16", "<=256", "<=65536", ">65536")
 # A lean is named where the counts on its two sides differ by this many standard deviations of a fair coin...
 _LEAN_SIGMAS = 3
@@ -36,7 +36,6 @@ class Details(NamedTuple):
     hits: tuple[places.Hits, ...]
     non_finite: tuple[int, int, int, int]
     saturated: int
-    above: int
     smaller: int
     error_sum: float
     needed_atol: float
@@ -80,7 +79,7 @@ def explain(
         notes.append(f"Saturated: {details.saturated:,} at the end of {dtypes[0]}'s range ({limit:.6g}).")
     bias = details.error_sum / finite if finite else 0.0
     if finite > 1:
-        notes.append(f"Bias: the mismatches are {bias:+.3g} off on average{_lean(details, finite, ours)}.")
+        notes.append(f"Bias: the mismatches are {bias:+.3g} off on average{_lean(details.smaller, finite)}.")
     if details.histogram[0] and unit.is_float:
         notes.append(
             f"The tolerance is finer than {unit} can meet: it rejects errors of one ULP or less "
@@ -129,11 +128,8 @@ def _value(number: _Number, kind: type) -> Value:
     return real if kind is float else int(real) + int(rest) if kind is int else (real, imaginary)
 
 
-def _lean(details: Details, count: int, kind: type) -> str:
-    sides = [(details.smaller, "nearer zero"), (count - details.smaller, "further from zero")]
-    if kind is not complex:
-        sides += [(details.above, "too high"), (count - details.above, "too low")]
-    most, words = max(sides, key=lambda side: side[0])
+def _lean(smaller: int, count: int) -> str:
+    most, words = max((smaller, "nearer zero"), (count - smaller, "at least as far from zero"))
     if most < _LEAN_SHARE * count or 2 * most - count < _LEAN_SIGMAS * math.sqrt(count):
         return ""
     return f", and {'all' if most == count else f'{most:,}'} are {words}"
