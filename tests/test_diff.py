@@ -258,6 +258,23 @@ def test_few_digits(diff):
     assert diff.verdict("0.12345678,0", np.float32([0.12345678, 0.04])) == "bug"
 
 
+def test_float16_printed_without_its_dtype(diff):
+    a, b = (str(np.float16(X[:4, :6] * gain)) for gain in (1, 1.0005))
+    assert (diff.verdict(a, b), diff.verdict(a, b, "--dtype", "f16")) == ("inconclusive", "rounding")
+
+
+def test_lone_numbers_beside_the_tensors(diff):
+    def log(loss, seconds, error=2.4e-7):
+        return (
+            f"ref = {[1.0, 2.0]}\nout = {[1.0, 2 + error]}\nloss: {loss}\ntime: {seconds}\nmax diff: {error}"
+        )
+
+    assert diff.verdict(log(0.51234, 1.5), log(0.51234, 2.5, 4.8e-7)) == "rounding"
+    assert diff.verdict(log(0.51234, 1.5), log(0.91234, 1.5)) == "inconclusive"
+    assert diff.verdict("loss: 0.51234", "loss: 0.91234") == "bug"
+    assert diff.verdict("lr: 0.001\n[1.5, 2.5]", np.float32([1.5, 2.5])) == "rounding"
+
+
 def test_matching(diff):
     result = diff({"x": X, "y": X, "extra": X}, {"y": X, "x": X, "other": X})
     assert (result["verdict"], result["only_in_a"], result["only_in_b"]) == (

@@ -70,6 +70,13 @@ def _rejudge_differences(
                 judged[index] = derived.rejudge(result, near[index][1], others, options)
 
 
+def _as_aside(result: TensorDiff) -> TensorDiff:
+    if result.verdict != Verdict.BUG:
+        return result
+    note = "A lone number in a log may be a result, or a setting or a measurement."
+    return replace(result, verdict=Verdict.INCONCLUSIVE, notes=(*result.notes, note))
+
+
 def _summary(overall: Verdict, judged: list[TensorDiff], unmatched: int) -> str:
     guilty = [tensor for tensor in judged if tensor.verdict == overall]
     if not judged:
@@ -77,7 +84,7 @@ def _summary(overall: Verdict, judged: list[TensorDiff], unmatched: int) -> str:
     if not guilty:
         return f"the matched tensors agree, but {results.count(unmatched, 'tensor')} had no match"
     if overall == Verdict.ROUNDING:
-        what = "the tensors" if len(judged) == 1 else f"all {len(judged):,} pairs of tensors"
+        what = "the tensors" if len(judged) == 1 else f"the {len(judged):,} pairs of tensors"
         if not all(tensor.identical for tensor in judged):
             return f"{what} agree within the tolerance"
         return f"{what} {'agree to the printed digits' if any(t.max_abs for t in judged) else 'are equal'}"
@@ -100,10 +107,16 @@ def diff(
     options = judging.Options(
         tolerance=tolerance and Bound(*tolerance), dtypes=(hints[0].dtype, hints[1].dtype)
     )
-    judged = _judge_all(matches.pairs, options)
+    partners = {tensor.name: tensor for tensor in contents[1].asides}
+    asides = [(tensor, partners[tensor.name]) for tensor in contents[0].asides if tensor.name in partners]
+    judged = _judge_all(matches.pairs + asides, options)
     if tolerance is None:
-        _rejudge_differences(judged, matches.pairs, options)
+        _rejudge_differences(judged, matches.pairs + asides, options)
+    judged[len(matches.pairs) :] = [_as_aside(t) for t in judged[len(matches.pairs) :] if t.differing]
     notes = [f"{path}: {note}" for path, found in zip((a, b), contents, strict=True) for note in found.notes]
+    for path, found in zip((a, b), contents, strict=True):
+        if lone := len(found.asides) - len(asides):
+            notes.append(f"{path}: {results.count(lone, 'labelled number')} had no match in the other file.")
     if matches.by_order:
         notes.append("Tensors whose headings differ were matched by their order.")
     unmatched = len(matches.only_in_a) + len(matches.only_in_b)

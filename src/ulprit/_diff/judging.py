@@ -221,12 +221,25 @@ def _estimated(pair: Pair, sample: Sample, format: Format, advance: Callable[[fl
     )
 
 
+def _in_possible_format(pair: Pair, sample: Sample, format: Format, first: TensorDiff) -> TensorDiff:
+    """Text with no dtype and few digits may show a 16-bit format without proving it."""
+    if pair.a.dtype or pair.b.dtype or not (sample.slack_a.any() and sample.slack_b.any()):
+        return first
+    values, slack = np.append(sample.a, sample.b), np.append(sample.slack_a, sample.slack_b)
+    for narrow in map(formats.get, ("float16", "bfloat16")):
+        possible = narrow.precision < format.precision and noise.on_grid(narrow, values, slack).all()
+        if possible and not _estimated(pair, sample, narrow, lambda _: None).outside:
+            note = f"The values could be {narrow} numbers, and this would then be rounding."
+            return replace(first, verdict=Verdict.INCONCLUSIVE, notes=(*first.notes, note))
+    return first
+
+
 def _in_narrower_format(pair: Pair, sample: Sample, format: Format, first: TensorDiff) -> TensorDiff:
     """A file's dtype may be wider than the one that its values were computed in."""
     sides = [(sample.a, sample.slack_a), (sample.b, sample.slack_b)]
     evident = [f for side in sides if (f := noise.narrowest(*side, below=format.precision))]
     if not evident:
-        return first
+        return _in_possible_format(pair, sample, format, first)
     narrow = min(evident, key=lambda f: f.precision)
     share = min(noise.on_grid(narrow, *side)[side[0] != 0].mean() if side[0].any() else 1 for side in sides)
     # A few values off the grid are not a wider computation: they are what changed.

@@ -39,7 +39,7 @@ def read(path: Path, hints: Hints) -> Contents:
         contents = _file(path, hints)
     if not contents.tensors:
         raise UsageError(" ".join([f"{path}: it holds no tensors.", *contents.notes]))
-    return Contents(model.numbered(contents.tensors), contents.notes)
+    return Contents(model.numbered(contents.tensors), contents.notes, model.numbered(contents.asides))
 
 
 def _spooled(pipe: Path) -> Path:

@@ -71,6 +71,8 @@ class Tensor:
 class Contents:
     tensors: list[Tensor]
     notes: list[str] = field(default_factory=list)
+    asides: list[Tensor] = field(default_factory=list)
+    """Single labelled numbers beside a log's tensors, which may or may not be results."""
 
 
 def held(name: str, array: Array) -> Tensor:

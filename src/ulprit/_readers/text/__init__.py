@@ -18,7 +18,8 @@ _LABELLED = re.compile(r"\s*([^\W\d][^:=]{0,100}+)[:=]\s*+(\S.*)")
 _SETTING = re.compile(
     rf"(?<![\w.])([A-Za-z_][\w.]*+)[\"']?(?:\s*+([:=])\s*+|\s++)({numbers.REAL})(?![\w.]|,\d)"
 )
-_FRACTION = re.compile(r"(?<![\w.])\d+\.\d+(?:[eE][-+]?\d+)?(?![\w.%])")
+_FRACTION = re.compile(r"(?<![\w.])\d++(?:\.\d++(?:[eE][-+]?\d++)?|\.?[eE]-\d++)(?![\w.%])", re.ASCII)
+_NOT_A_RESULT = re.compile(r"(?i)time|elapsed|duration|latency|speed|throughput|memory|version|\b[mun]?s\b")
 # pytest cuts long values in these lines at any character.
 _ABRIDGED = re.compile(r"\s*(?:\w*Error: )?(?:assert |\+ +(?:where|and) )|.*(?:\\n|\w\.\.\.|\.\.\.\w)")
 # Text smaller than this is read before a progress bar could be seen.
@@ -27,7 +28,7 @@ _LARGE = 1 << 20
 
 class _Reader:
     def __init__(self, text: str, decimal: str | None) -> None:
-        self.lines = lines.split(text)
+        self.lines = [line._replace(text=brackets.respelled(line.text)) for line in lines.split(text)]
         self.decimal = decimal
         self.tensors: list[model.Tensor] = []
         self.unread: list[lines.Line] = []
@@ -95,12 +96,12 @@ class _Reader:
             text = self.lines[row].text
             try:
                 found = brackets.parse(self.lines, row, start, self.decimal)
-            except brackets.Damaged:
-                if not _ABRIDGED.match(text):
+            except brackets.Damaged as error:
+                if not _ABRIDGED.match(self.lines[error.row].text):
                     raise
-                if any_found:
-                    self.unread.append(self.lines[row])
-                break
+                self._flush()
+                self.unread.append(self.lines[row])
+                return error.row
             if found is None:
                 column = start.end() + 1
                 continue
@@ -199,7 +200,17 @@ def read(data: bytes, hints: model.Hints) -> model.Contents:
             "the text holds no numbers in a form that ulprit reads: "
             "lists in brackets, rows of numbers, '[i] = value' lines or JSON."
         )
-    skipped = [line.number for line in reader.unread if _FRACTION.search(line.text)]
+    asides, skipped = [], []
+    for line in reader.unread:
+        labelled = _LABELLED.fullmatch(line.text)
+        if (
+            labelled
+            and _FRACTION.fullmatch(labelled[2].lstrip("-"))
+            and not _NOT_A_RESULT.search(labelled[1])
+        ):
+            asides.append(numbers.Numbers(line.number, [labelled[2]]).tensor(lines.title(labelled[1]), ()))
+        elif _FRACTION.search(line.text):
+            skipped.append(line.number)
     listed = ", ".join(map(str, skipped[:5])) + (", ..." if len(skipped) > 5 else "")
     notes = [f"Numbers outside any tensor were not compared (line {listed})."] if skipped else []
-    return model.Contents(reader.tensors, notes)
+    return model.Contents(reader.tensors, notes, asides)

@@ -1,5 +1,6 @@
 """Tensors in square brackets, as PyTorch, NumPy, JAX, Rust and Python print them."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,8 +28,24 @@ _TOKEN = re.compile(
 _ATTRIBUTE = re.compile(
     r"""[\s,]*+(\w+(?:[ ]ndim)?)=(\([^()]*\)|\[[^\[\]]*\]|<[^<>]*>|'[^']*'|[\w.]+(?:[ ]\(0x\w+\))?)"""
 )
+_CANDLE = re.compile(r"\bTensor\[([^\[\];]++); (\w+)[^\[\]]*+\]$")
+_OTHER_BRACKETS = re.compile(rf"\s*+[({{][({{\s]*+(?:{REAL}[(){{}}\s]*+(?:,[(){{}}\s]*+|;?$))++")
 # What tch and candle print under the values.
 _FOOTER = re.compile(r"\s*Tensor\[\[([\d, ]*)\], (\w+)[^\]]*\]$")
+
+
+def respelled(text: str) -> str:
+    """Square brackets for a C initialiser, a tuple or candle's `Tensor[1.0, 2.0; f32]` that ends a line."""
+    if "." not in text or not text.endswith(("}", "};", ")", "]")):
+        return text
+    if found := _CANDLE.search(text):
+        return f"{text[: found.start()]}[{found[1]}], dtype={found[2]}"
+    label, sign, rest = text.rpartition("=" if "=" in text else ":")
+    if "," not in rest or not _OTHER_BRACKETS.fullmatch(rest):
+        return text
+    rest = rest.translate(str.maketrans("({)}", "[[]]"))
+    depths = list(itertools.accumulate(1 if mark == "[" else -1 for mark in re.findall(r"[\[\]]", rest)))
+    return label.replace("[]", "") + sign + rest if depths[-1] == 0 and 0 not in depths[:-1] else text
 
 
 @dataclass
@@ -102,6 +119,10 @@ class Found(NamedTuple):
 class Damaged(UsageError):
     """What began as a tensor did not go on as one."""
 
+    def __init__(self, lines: Sequence[Line], row: int, problem: str) -> None:
+        super().__init__(f"at line {lines[row].number}, a tensor cannot be read: {problem}.")
+        self.row = row
+
 
 def _scan(lines: Sequence[Line], row: int, start: re.Match[str]) -> tuple[_Block, int, int] | None:
     text, position = lines[row].text, start.end()
@@ -117,7 +138,7 @@ def _scan(lines: Sequence[Line], row: int, start: re.Match[str]) -> tuple[_Block
                 evident = start["wrapper"] or (len(block.tokens) > 1 and block.has_fractions)
                 if not evident and (token["other"] or not block.tokens):
                     return None
-                raise Damaged(f"at line {lines[row].number}, a tensor cannot be read: {problem}.")
+                raise Damaged(lines, row, problem)
             position = token.end()
             last = position if is_number else last if token["separator"] else None
             if not block.open:
@@ -197,9 +218,9 @@ def parse(lines: Sequence[Line], row: int, start: re.Match[str], decimal: str | 
             return None
     notes = _join_decimal_commas(block, decimal)
     if (block.depth or 0) != len(block.axes) and block.tokens:
-        raise Damaged(f"at line {block.line}, a tensor cannot be read: it mixes numbers and lists.")
+        raise Damaged(lines, row, "it mixes numbers and lists")
     if block.complex and 2 * block.complex != len(block.tokens):
-        raise Damaged(f"at line {block.line}, a tensor cannot be read: it mixes real and complex numbers.")
+        raise Damaged(lines, row, "it mixes real and complex numbers")
     attributes, end_row, column = _attributes(lines, end_row, column, text[: start.start()][:200])
     axes = [block.axes[depth] for depth in range(len(block.axes))]
     stated = attributes.get("shape", attributes.get("size"))

@@ -14,7 +14,7 @@ from ulprit._readers.text import numbers
 
 _ENTRY = re.compile(
     r"(?<![\w.\]])(?P<name>[A-Za-z_][\w.]*+)?(?P<index>(?:\[ *\d{1,18}(?: *, *\d{1,18})*+ *\])++)"
-    r"\s*+[=:]\s*+(?P<value>[^\s;]+)"
+    r"(?:\s*+[=:]\s*+|\s++(?=[-+.\d]\S*+$))(?P<value>[^\s;]+)"
 )
 # Scattered indices are held in the grid that they span, which must stay small beside the text.
 _MAX_GRID = 1 << 24
