@@ -24,8 +24,8 @@ import ulprit
 
 DTYPES = ("float32", "float16", "bfloat16")
 CASES = ("pass", "fail-few", "fail-all", "transposed-pass", "transposed-fail", "small-pass", "small-fail")
-# The least speed-up over PyTorch, by a case's first word.
-TARGETS = {"pass": 20, "fail": 20, "transposed": 8, "small": 6}
+# The least speed-up over PyTorch.
+TARGETS = dict(zip(CASES, (20, 20, 20, 8, 8, 6, 6), strict=True))
 MOST_READS = 1.5
 MOST_MIB = 8
 THREADS = torch.get_num_threads()
@@ -82,7 +82,9 @@ def read_seconds(actual, expected):
         ways = (
             lambda: [word.max() for word in words],
             lambda: list(pool.map(np.max, parts[0] + parts[1])),
-            lambda: list(pool.map(lambda x, y: memcmp(x.ctypes.data, y.ctypes.data, x.nbytes), copies, parts[1])),
+            lambda: list(
+                pool.map(lambda x, y: memcmp(x.ctypes.data, y.ctypes.data, x.nbytes), copies, parts[1])
+            ),
         )
         return min(seconds(way, 7) for way in ways)
 
@@ -147,7 +149,7 @@ def main():
             holds = row.get("ulprit MiB", 0) <= MOST_MIB
             if "torch" in row:
                 cells.append(f"{row['torch'] / row['ulprit']:.1f}x PyTorch")
-                holds &= row["torch"] / row["ulprit"] >= TARGETS[case.split("-")[0]]
+                holds &= row["torch"] / row["ulprit"] >= TARGETS[case]
             if "read" in row:
                 cells.append(f"{row['ulprit'] / row['read']:.2f} reads")
                 holds &= row["ulprit"] / row["read"] <= MOST_READS

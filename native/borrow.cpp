@@ -20,9 +20,14 @@ struct Loan {
 int get_buffer(PyObject* self, Py_buffer* view, int flags) {
     Loan* loan = reinterpret_cast<Loan*>(self);
     const int ndim = int(Py_SIZE(self) / 2);
-    const char* code = loan->itemsize == 1 ? "B" : loan->itemsize == 2 ? "H" : loan->itemsize == 4 ? "I" : sizeof(long) == 8 ? "L" : "Q";
+    const char* code = loan->itemsize == 1   ? "B"
+                       : loan->itemsize == 2 ? "H"
+                       : loan->itemsize == 4 ? "I"
+                       : sizeof(long) == 8   ? "L"
+                                             : "Q";
     Index* sizes = loan->sizes;
-    *view = {loan->data, nullptr, loan->bytes, loan->itemsize, 0, ndim, const_cast<char*>(code), sizes, sizes + ndim, nullptr, nullptr};
+    *view = {loan->data, nullptr,      loan->bytes, loan->itemsize, 0, ndim, const_cast<char*>(code),
+             sizes,      sizes + ndim, nullptr,     nullptr};
     if ((flags & PyBUF_STRIDES) != PyBUF_STRIDES || (flags & ~PyBUF_FULL)) {
         PyErr_SetString(PyExc_BufferError, "a tensor's memory is lent only with its strides");
         return -1;
@@ -39,9 +44,11 @@ void end(PyObject* self) {
 }
 
 PyTypeObject* loan_type() {
-    static PyType_Slot slots[] = {
-        {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {Py_tp_dealloc, reinterpret_cast<void*>(end)}, {0, nullptr}};
-    static PyType_Spec spec = {"ulprit._native.Loan", sizeof(Loan), sizeof(Index), Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)},
+                                  {Py_tp_dealloc, reinterpret_cast<void*>(end)},
+                                  {0, nullptr}};
+    static PyType_Spec spec = {"ulprit._native.Loan", sizeof(Loan), sizeof(Index), Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                               slots};
     static PyObject* type = nullptr;
     if (!type && !(type = PyType_FromSpec(&spec))) throw PythonError{};
     return reinterpret_cast<PyTypeObject*>(type);
@@ -69,7 +76,8 @@ ULPRIT_FUNCTION(borrow) {
     unsigned long long address;
     Index capacity, offset, itemsize;
     int complex;
-    parse(args, "OKnnO!O!np", &owner, &address, &capacity, &offset, &PyTuple_Type, &shape, &PyTuple_Type, &strides, &itemsize, &complex);
+    parse(args, "OKnnO!O!np", &owner, &address, &capacity, &offset, &PyTuple_Type, &shape, &PyTuple_Type, &strides,
+          &itemsize, &complex);
     require(itemsize == 1 || itemsize == 2 || itemsize == 4 || itemsize == 8, "an item has 1, 2, 4 or 8 bytes");
     const Index axes = PyTuple_Size(shape), ndim = axes + complex, step = itemsize << complex;
     require(axes == PyTuple_Size(strides), "there must be one stride for each axis");
@@ -79,7 +87,8 @@ ULPRIT_FUNCTION(borrow) {
     for (Index i = 0; i < axes; ++i) {
         const Index length = sizes[i] = item(shape, i), stride = sizes[ndim + i] = times(item(strides, i), step);
         bytes = times(bytes, length);
-        require(!length || !__builtin_add_overflow(last, times(length - 1, stride), &last), "a size or stride is too large");
+        require(!length || !__builtin_add_overflow(last, times(length - 1, stride), &last),
+                "a size or stride is too large");
     }
     if (complex) sizes[axes] = 2, sizes[ndim + axes] = itemsize;
     require(!bytes || (address && last <= capacity - step), "the elements lie outside the storage");

@@ -33,14 +33,17 @@ class Worker {
         const std::unique_ptr<T[]> turned(layout_.turned ? new T[layout_.panel_rows * layout_.panel_columns] : nullptr);
         for (Index number = from; number < to; ++number) {
             const Tile panel = layout_.panel(number);
-            if (turned && !complex) decode_turned(expected_.codec, panel.patch[1], panel.rows, panel.columns, turned.get());
+            if (turned && !complex)
+                decode_turned(expected_.codec, panel.patch[1], panel.rows, panel.columns, turned.get());
             const Index height = turned ? kTile / panel.columns : panel.rows;
             for (Index row = 0; row < panel.rows; row += height) {
                 const Tile tile = panel.band(row, std::min(height, panel.rows - row));
                 const Patch& next = tile.patch[0];
                 if (turned && next.stride == actual_.codec.width && row + 2 * height <= panel.rows)
-                    prefetch_runs(next.data + height * next.row_stride, next.row_stride, height, tile.columns * next.stride);
-                const bool done = complex ? complex_close(tile) : by_vectors(tile, turned ? &turned[row * panel.columns] : nullptr);
+                    prefetch_runs(next.data + height * next.row_stride, next.row_stride, height,
+                                  tile.columns * next.stride);
+                const bool done =
+                    complex ? complex_close(tile) : by_vectors(tile, turned ? &turned[row * panel.columns] : nullptr);
                 if (!done) by_elements(tile);
             }
         }
@@ -52,7 +55,8 @@ class Worker {
     template <class Loop>
     auto read(const Tile& tile, const Loop& loop) {
         const Kind kind = actual_.codec.kind;
-        if (!decoded_ && !turned_ && kind == expected_.codec.kind && actual_.dense(tile.patch[0], tile.rows, tile.columns) &&
+        if (!decoded_ && !turned_ && kind == expected_.codec.kind &&
+            actual_.dense(tile.patch[0], tile.rows, tile.columns) &&
             expected_.dense(tile.patch[1], tile.rows, tile.columns)) {
             const Run stored = {tile.patch[0].data, tile.patch[1].data, tile.size()};
             if constexpr (std::is_same_v<T, float>) {
@@ -70,8 +74,10 @@ class Worker {
     void decode(const Tile& tile) {
         if (std::exchange(decoded_, true)) return;
         actual_.decode(tile.patch[0], tile.rows, tile.columns, a_);
-        if (turned_) std::copy_n(turned_, tile.size(), e_);
-        else expected_.decode(tile.patch[1], tile.rows, tile.columns, e_);
+        if (turned_)
+            std::copy_n(turned_, tile.size(), e_);
+        else
+            expected_.decode(tile.patch[1], tile.rows, tile.columns, e_);
         for (T* values : {a_, e_}) std::fill(values + tile.size(), values + padded(tile), T(0));
     }
 
@@ -96,8 +102,10 @@ class Worker {
 
         tally.flushed += scan.flushed;
         tally.largest = expected_non_finite ? kInfinity : std::max<double>(tally.largest, scan.largest);
-        if (may_have_rounded(scan)) take_maxima_again(tile, scan);
-        else take_maxima(scan);
+        if (may_have_rounded(scan))
+            take_maxima_again(tile, scan);
+        else
+            take_maxima(scan);
         if (non_finite.total()) {
             narrow_marks(tile);
             if (tally.first_non_finite < 0)
@@ -106,13 +114,16 @@ class Worker {
             places.note(layout_, tile, marks_);
         }
         streak_ = scan.close ? 0 : streak_ + 1;
-        if (!scan.close) explain(tile, explained ? scan : scan_tile<true>(tile), reach >= std::min(rule_.highest, -rule_.lowest));
+        if (!scan.close)
+            explain(tile, explained ? scan : scan_tile<true>(tile), reach >= std::min(rule_.highest, -rule_.lowest));
         return true;
     }
 
     template <bool kExplain>
     Scan scan_tile(const Tile& tile) {
-        return read(tile, [&](auto reader, const Run& run) { return loops_.template scan<kExplain>(reader, run, wide_marks_); });
+        return read(tile, [&](auto reader, const Run& run) {
+            return loops_.template scan<kExplain>(reader, run, wide_marks_);
+        });
     }
 
     void narrow_marks(const Tile& tile) {
@@ -137,7 +148,8 @@ class Worker {
         if (scan.undecided) {
             decode(tile);
             loops_.each_undecided(a_, e_, padded(tile), [&](Index i) {
-                if (!rule_.tolerance.admits({a_[i]}, {e_[i]})) marks_[i] = mismatch({a_[i]}, {e_[i]}, tile.position_of(i));
+                if (!rule_.tolerance.admits({a_[i]}, {e_[i]}))
+                    marks_[i] = mismatch({a_[i]}, {e_[i]}, tile.position_of(i));
             });
         }
         if (count_marks(marks_, padded(tile), tally)) places.note(layout_, tile, marks_);
@@ -177,7 +189,8 @@ class Worker {
         decode(tile);
         const T lowest = T(rule_.lowest), highest = T(rule_.highest);
         int count = 0;
-        for (Index i = 0, size = tile.size(); i < size; ++i) count += (marks_[i] != 0) & ((a_[i] == lowest) | (a_[i] == highest));
+        for (Index i = 0, size = tile.size(); i < size; ++i)
+            count += (marks_[i] != 0) & ((a_[i] == lowest) | (a_[i] == highest));
         tally.saturated += count;
     }
 
@@ -214,7 +227,7 @@ class Worker {
             for (Index column = 0; column < tile.columns; ++column) {
                 const Number a = actual_.read(left.data + row * left.row_stride, left.stride, column);
                 const Number e = expected_.read(right.data + row * right.row_stride, right.stride, column);
-                any_mark |= *mark++ = element(a, e, tile.position + row * tile.row_step + column * tile.step);
+                any_mark |= * mark++ = element(a, e, tile.position + row * tile.row_step + column * tile.step);
             }
         if (!any_mark) return;
         std::fill(mark, marks_ + padded(tile), 0);
@@ -254,10 +267,11 @@ class Worker {
             }
         const double allowed = size ? rule_.tolerance.rtol * low * size : 0;
         tally.offer({std::isfinite(allowed) ? error - allowed : error, position});
-        tally.needed_rtol = vmax(std::isfinite(size) ? (error - rule_.tolerance.atol * low) / size : kInfinity, tally.needed_rtol);
-        int exponent;
-        const double fraction = std::frexp(std::clamp(ulps, 1.0, 0x1p126), &exponent);
-        return Mark(exponent + (fraction > 0.5));
+        tally.needed_rtol =
+            vmax(std::isfinite(size) ? (error - rule_.tolerance.atol * low) / size : kInfinity, tally.needed_rtol);
+        const auto steps =
+            bit_cast<std::int64_t>(vmin(std::max(ulps, 1.0), 0x1p126)) - bit_cast<std::int64_t>(0.25) - 1;
+        return Mark(steps >> 52);
     }
 
     const Operand &actual_, &expected_;
@@ -276,7 +290,8 @@ class Worker {
 };
 
 template <class T>
-void walk(const Operand& actual, const Operand& expected, const Layout& layout, const Rule& rule, Tally& tally, Places& places) {
+void walk(const Operand& actual, const Operand& expected, const Layout& layout, const Rule& rule, Tally& tally,
+          Places& places) {
     if (layout.size <= kChunk) {
         Worker<T> worker(actual, expected, layout, rule);
         worker.run(0, layout.panels);
@@ -326,11 +341,15 @@ PyObject* to_python(Index position, const Operand& actual, const Operand& expect
 }
 
 // In the order of `Details` in ulprit/_compare/failure.py.
-PyObject* details(const Operand& actual, const Operand& expected, const Layout& layout, const Tally& tally, const Places& places) {
-    const Index found = std::count_if(tally.worst.begin(), tally.worst.end(), [](auto one) { return one.position >= 0; });
+PyObject* details(const Operand& actual, const Operand& expected, const Layout& layout, const Tally& tally,
+                  const Places& places) {
+    const Index found =
+        std::count_if(tally.worst.begin(), tally.worst.end(), [](auto one) { return one.position >= 0; });
     const auto worst = tuple_of(found, [&](Index i) { return to_python(tally.worst[i].position, actual, expected); });
-    const auto first = tuple_of(tally.first_non_finite >= 0, [&](Index) { return to_python(tally.first_non_finite, actual, expected); });
-    const auto histogram = tuple_of(kBinStarts.size(), [&](Index bin) { return PyLong_FromSsize_t(tally.histogram[bin]); });
+    const auto first = tuple_of(tally.first_non_finite >= 0,
+                                [&](Index) { return to_python(tally.first_non_finite, actual, expected); });
+    const auto histogram =
+        tuple_of(kBinStarts.size(), [&](Index bin) { return PyLong_FromSsize_t(tally.histogram[bin]); });
     const auto hits = tuple_of(actual.ndim() + 1, [&](Index axis) {
         return to_python(axis < actual.ndim() ? places.along(layout, actual, axis) : places.hits.back());
     });
@@ -338,8 +357,8 @@ PyObject* details(const Operand& actual, const Operand& expected, const Layout& 
     // Both needs are rounded; this much more is sure to be enough.
     const double spare = 1 + Loops<float>::kMargin;
     return Py_BuildValue("OOOO(nnnn)nnddd", worst.get(), first.get(), histogram.get(), hits.get(), counts.both_nan,
-                         counts.nan, counts.infinite, counts.expected, tally.saturated, tally.smaller,
-                         tally.sum, std::max(tally.worst[0].needed_atol, 0.0) * spare, tally.needed_rtol * spare);
+                         counts.nan, counts.infinite, counts.expected, tally.saturated, tally.smaller, tally.sum,
+                         std::max(tally.worst[0].needed_atol, 0.0) * spare, tally.needed_rtol * spare);
 }
 
 }  // namespace
@@ -362,7 +381,8 @@ ULPRIT_FUNCTION(compare) {
     Tally tally;
     Places places;
     if (layout.size) {
-        const bool narrow = actual.fits_float() && expected.fits_float() && rule.smallest_normal >= Loops<float>::Limits::min();
+        const bool narrow =
+            actual.fits_float() && expected.fits_float() && rule.smallest_normal >= Loops<float>::Limits::min();
         (narrow ? walk<float> : walk<double>)(actual, expected, layout, rule, tally, places);
     }
     PyObject* more = places.hits.empty() ? Py_NewRef(Py_None) : made(details(actual, expected, layout, tally, places));

@@ -120,7 +120,8 @@ struct Lanes {
 #if defined(__AVX2__)
             // Loading into both halves is free, and leaves one shuffle to do.
             const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(from));
-            const U32x8 order = {0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
+            const U32x8 order = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                 0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
             return bit_cast<V>(_mm256_shuffle_epi8(twice, bit_cast<__m256i>(order)));
 #else
             return bit_cast<V>(__builtin_convertvector(load<Vector<std::uint16_t, 8>>(from), Words) << 16);
@@ -174,7 +175,9 @@ struct Lanes {
     ULPRIT_LOOP static void narrow(const Integer* __restrict from, Index count, std::int8_t* __restrict to) {
 #if defined(__AVX2__)
         if constexpr (kAvx2Floats) {
-            const auto pack = [&](Index i) { return _mm256_packs_epi32(load<__m256i>(from + i), load<__m256i>(from + i + 8)); };
+            const auto pack = [&](Index i) {
+                return _mm256_packs_epi32(load<__m256i>(from + i), load<__m256i>(from + i + 8));
+            };
             const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
             for (Index i = 0; i < count; i += 32)
                 store(to + i, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(pack(i), pack(i + 16)), order));

@@ -74,9 +74,7 @@ struct Operand {
         const char* from = row + column * stride;
         if (codec.kind == Kind::Int64) return split(codec.element<std::int64_t>(from));
         if (codec.kind == Kind::UInt64) return split(codec.element<std::uint64_t>(from));
-        double parts[2] = {};
-        codec.decode(from, complex() ? buffer.stride(ndim()) : 0, 1 + complex(), parts);
-        return {parts[0], 0, parts[1]};
+        return {value(from), 0, complex() ? value(from + buffer.stride(ndim())) : 0};
     }
 
     // The element at a row-major position.
@@ -93,6 +91,14 @@ struct Operand {
     }
 
    private:
+    double value(const char* from) const {
+        if (codec.kind == Kind::Float64) return codec.element<double>(from);
+        if (codec.kind == Kind::Float32) return codec.element<float>(from);
+        double decoded;
+        codec.decode(from, 0, 1, &decoded);
+        return decoded;
+    }
+
     // A table is read one element at a time, which int8 and uint8 have no need of. Their top codes tell them.
     template <class T>
     void decode_run(const char* __restrict from, Index stride, Index count, T* __restrict to) const {
@@ -226,8 +232,8 @@ class Layout {
 
     // Where `expected` runs along another axis than `actual`, that axis becomes the rows.
     void bring_forward_expected() {
-        const auto nearest = std::min_element(
-            axes.begin(), axes.end(), [](const Axis& x, const Axis& y) { return reach(x, 1) < reach(y, 1); });
+        const auto nearest = std::min_element(axes.begin(), axes.end(),
+                                              [](const Axis& x, const Axis& y) { return reach(x, 1) < reach(y, 1); });
         turned = nearest != axes.begin() && axes[0].stride[1] != 0;
         if (turned) std::rotate(axes.begin() + 1, nearest, nearest + 1);
     }
@@ -275,7 +281,8 @@ void decode_turned(const Codec& codec, const Patch& patch, Index rows, Index col
             Index r = 0;
             if (width == kStrip)
                 for (; r + 4 <= height; r += 4)
-                    for (Index c = 0; c < kStrip; c += 4) turn_square(&strip[c][r], kPanel, corner + r * columns + c, columns);
+                    for (Index c = 0; c < kStrip; c += 4)
+                        turn_square(&strip[c][r], kPanel, corner + r * columns + c, columns);
             for (; r < height; ++r)
                 for (Index c = 0; c < width; ++c) corner[r * columns + c] = strip[c][r];
         }

@@ -48,7 +48,9 @@ struct Loops : Lanes<T> {
     double ulps_per_ratio;
 
     explicit Loops(const Rule& rule) {
-        const auto below = [](double x) { return x < Limits::min() ? 0 : T(std::min<double>(x, Limits::max()) * (1 - kMargin)); };
+        const auto below = [](double x) {
+            return x < Limits::min() ? 0 : T(std::min<double>(x, Limits::max()) * (1 - kMargin));
+        };
         const auto above = [](double x) {
             x = x ? std::max<double>(x, Limits::min()) * (1 + kMargin) : 0;
             return x < Limits::max() ? T(x) : Limits::infinity();
@@ -81,11 +83,13 @@ struct Loops : Lanes<T> {
     template <bool kExplain, class Reader>
     ULPRIT_LOOP Scan scan(Reader, const Run& run, Integer* __restrict marks) const {
         const V slope = all(rtol_low), limit = all(inverse_limit);
-        const V high = all(atol_high), high_slope = all(rtol_high), given = all(atol_given), one_ulp = all(T(1 / ulps_per_ratio));
+        const V high = all(atol_high), high_slope = all(rtol_high), given = all(atol_given),
+                one_ulp = all(T(1 / ulps_per_ratio));
         const M origin = bits(one_ulp) - (Integer(2) << kFraction) + 1;
         // Always 32 bytes of partial sums, so that each instruction set gives the same bits.
         constexpr Index kSums = 32 / kVectorBytes;
-        V max_abs = {}, max_ratio = {}, largest = {}, atol = all(-Limits::infinity()), rtol = {}, doubt = {}, sums[kSums] = {};
+        V max_abs = {}, max_ratio = {}, largest = {}, atol = all(-Limits::infinity()), rtol = {}, doubt = {},
+          sums[kSums] = {};
         M nan = {}, flushed = {}, smaller = {};
         Base::template each_step<Reader>(run, [&](const char* actual, const char* expected, Index i) ULPRIT_STEP {
             const Two as = kExplain ? Reader::read(actual) : Reader::read_mixed(actual);
@@ -105,7 +109,8 @@ struct Loops : Lanes<T> {
                     smaller -= opaque(size(a) < keep(far, e));
                     doubt = larger(keep(~far, needed), doubt);
                     rtol = vmax((error - given) / e, rtol);
-                    const auto steps = bit_cast<Vector<std::make_unsigned_t<Integer>>>(bits(larger(ratio, one_ulp)) - origin);
+                    const auto steps =
+                        bit_cast<Vector<std::make_unsigned_t<Integer>>>(bits(larger(ratio, one_ulp)) - origin);
                     store(marks + i + half * kLanes, bit_cast<M>(steps >> kFraction) & far);
                 }
             }
@@ -130,7 +135,8 @@ struct Loops : Lanes<T> {
 
     // As a scan that does not explain, for complex numbers by their parts. It is `close` only if each square
     // was in the range where rounding is relative.
-    ULPRIT_LOOP Scan scan_complex(const T* a_real, const T* a_imaginary, const T* e_real, const T* e_imaginary, Index count) const {
+    ULPRIT_LOOP Scan scan_complex(const T* a_real, const T* a_imaginary, const T* e_real, const T* e_imaginary,
+                                  Index count) const {
         const V slope = all(rtol_low), low = all(atol_low), limit = all(inverse_limit);
         V max_abs = {}, max_ratio = {}, largest = {};
         M close = ~M{}, flushed = {};
@@ -140,7 +146,8 @@ struct Loops : Lanes<T> {
             return Base::root(square);
         };
         for (Index i = 0; i < count; i += kLanes) {
-            const V ax = load<V>(a_real + i), ay = load<V>(a_imaginary + i), ex = load<V>(e_real + i), ey = load<V>(e_imaginary + i);
+            const V ax = load<V>(a_real + i), ay = load<V>(a_imaginary + i), ex = load<V>(e_real + i),
+                    ey = load<V>(e_imaginary + i);
             const V error = modulus(ax - ex, ay - ey), e = modulus(ex, ey);
             close &= (error * T(1 + kMargin) - slope * e < low) | (error == 0);
             flushed -= Base::unless_zero(size(ax) + size(ay) == 0, error);
@@ -148,11 +155,21 @@ struct Loops : Lanes<T> {
             max_ratio = larger(error * vmin(Base::inverse_binade(e), limit), max_ratio);
             largest = larger(e, largest);
         }
-        return {greatest(max_abs), greatest(max_ratio), greatest(largest), total(flushed), 0, !some(~close), false, 0, 0, 0};
+        return {greatest(max_abs),
+                greatest(max_ratio),
+                greatest(largest),
+                total(flushed),
+                0,
+                !some(~close),
+                false,
+                0,
+                0,
+                0};
     }
 
     // Turns each pair with a non-finite value into zeros, and sets `marks` for those that are not close.
-    ULPRIT_LOOP static NonFinite clear_non_finite(T* actual, T* expected, Index count, bool equal_nan, Integer* marks, bool& in_expected) {
+    ULPRIT_LOOP static NonFinite clear_non_finite(T* actual, T* expected, Index count, bool equal_nan, Integer* marks,
+                                                  bool& in_expected) {
         const V infinity = all(Limits::infinity());
         const M strict = M{} - !equal_nan;
         M both_nan = {}, nan = {}, infinite = {}, only_expected = {}, expected_finite = ~M{};
@@ -160,7 +177,8 @@ struct Loops : Lanes<T> {
             const V a = load<V>(actual + i), e = load<V>(expected + i);
             const M a_finite = opaque(size(a) < infinity), e_finite = opaque(size(e) < infinity);
             const M a_nan = opaque(a != a), e_nan = opaque(e != e);
-            const M kinds[] = {a_nan & e_nan & strict, a_nan & ~e_nan, ~a_finite & ~a_nan & opaque(a != e), a_finite & ~e_finite};
+            const M kinds[] = {a_nan & e_nan & strict, a_nan & ~e_nan, ~a_finite & ~a_nan & opaque(a != e),
+                               a_finite & ~e_finite};
             both_nan -= kinds[0];
             nan -= kinds[1];
             infinite -= kinds[2];
@@ -181,7 +199,8 @@ struct Loops : Lanes<T> {
         const V low = all(atol_low), high = all(atol_high), slope = all(rtol_low), high_slope = all(rtol_high);
         for (Index i = 0; i < count; i += kLanes) {
             const V signed_e = load<V>(expected + i), e = size(signed_e), error = size(load<V>(actual + i) - signed_e);
-            const M open = Base::unless_zero(~opaque(error > high + high_slope * e) & opaque(error - slope * e >= low), error);
+            const M open =
+                Base::unless_zero(~opaque(error > high + high_slope * e) & opaque(error - slope * e >= low), error);
             if (__builtin_expect(some(open), 0))
                 for (Index lane = 0; lane < kLanes; ++lane)
                     if (open[lane]) visit(i + lane);
@@ -191,7 +210,8 @@ struct Loops : Lanes<T> {
     // Calls visit(index, needed atol) for each element that may not be close and needs more than `bar`,
     // which `visit` may raise.
     template <class Visit>
-    ULPRIT_LOOP void each_beyond(const T* actual, const T* expected, Index count, const double& bar, const Visit& visit) const {
+    ULPRIT_LOOP void each_beyond(const T* actual, const T* expected, Index count, const double& bar,
+                                 const Visit& visit) const {
         const V slope = all(rtol_low);
         const auto least = [&] { return all(T(std::clamp<double>(bar, atol_low, Limits::max()))); };
         V rounded = least();

@@ -81,7 +81,11 @@ def ulp(e, names):
 
 def cast(values, name):
     if name in INTEGERS or name == "bool":
-        low, high = (0, 1) if name == "bool" else (int(getattr(ml_dtypes.iinfo(dtype_of(name)), end)) for end in ("min", "max"))
+        low, high = (
+            (0, 1)
+            if name == "bool"
+            else (int(getattr(ml_dtypes.iinfo(dtype_of(name)), end)) for end in ("min", "max"))
+        )
         whole = [min(max(int(x.real), low), high) if finite(x) else 0 for x in values]
         return np.array(whole, np.int64 if low else np.uint64).astype(dtype_of(name))
     with np.errstate(all="ignore"):
@@ -96,12 +100,16 @@ def random_values(rng, name, count, wild):
         return cast((values + (1j * np.roll(values, 1) if name in COMPLEX else 0)).tolist(), name)
     dtype = dtype_of(name)
     codes = rng.integers(0, 256, count * dtype.itemsize, np.uint8)
-    values = (codes & {"4": 15, "6": 63, "l": 1}.get(name.split("_")[0][-1], 255) if dtype.itemsize == 1 else codes).view(dtype)
+    values = (
+        codes & {"4": 15, "6": 63, "l": 1}.get(name.split("_")[0][-1], 255) if dtype.itemsize == 1 else codes
+    ).view(dtype)
     ends = [0.0, -0.0, math.inf, -math.inf, math.nan, 2**63, -(2**63), 2**64, 2**53 + 1, 2**30]
     if name in FLOATS + COMPLEX:
         info = ml_dtypes.finfo(dtype)
         ends += [float(x) for x in (info.max, info.min, info.smallest_subnormal, info.smallest_normal)]
-    return np.where(rng.random(count) < 0.3, cast([ends[i] for i in rng.integers(len(ends), size=count)], name), values)
+    return np.where(
+        rng.random(count) < 0.3, cast([ends[i] for i in rng.integers(len(ends), size=count)], name), values
+    )
 
 
 def near_the_bound(rng, expected, name, atol, rtol):
@@ -112,7 +120,9 @@ def near_the_bound(rng, expected, name, atol, rtol):
         if isinstance(e, int) and finite(allowed) and name in INTEGERS:
             targets.append(e + int(rng.choice([-1, 1])) * (int(allowed) + int(rng.integers(-1, 2))))
         else:
-            targets.append(e + complex(rng.choice([1, -1, 0.6 + 0.8j] if name in COMPLEX else [1, -1])) * allowed)
+            targets.append(
+                e + complex(rng.choice([1, -1, 0.6 + 0.8j] if name in COMPLEX else [1, -1])) * allowed
+            )
     values = cast(targets, name)
     if name in FLOATS:
         codes = values.view(f"u{values.itemsize}")
@@ -137,7 +147,9 @@ class Case(NamedTuple):
     def totals(self):
         """(mismatches, flushed, max_abs, max_ulp)"""
         counts = np.bincount(self.picks.ravel(), minlength=len(self.pairs))
-        used = [(*pair, n) for pair, n in zip(self.pairs, counts, strict=True) if n and all(map(finite, pair))]
+        used = [
+            (*pair, n) for pair, n in zip(self.pairs, counts, strict=True) if n and all(map(finite, pair))
+        ]
         names = self.actual.dtype.name, self.expected.dtype.name
         return (
             counts[~self.close].sum(),
@@ -156,10 +168,16 @@ def scatter(rng, array):
     margins = rng.choice([0, 0, 3], array.ndim)
     lengths = [array.shape[axis] for axis in order]
     outer = [n * abs(step) + margin for n, step, margin in zip(lengths, steps, margins, strict=True)]
-    dtype = array.dtype.newbyteorder() if array.dtype.kind in "fiuc" and array.itemsize > 1 and rng.random() < 0.2 else array.dtype
+    dtype = (
+        array.dtype.newbyteorder()
+        if array.dtype.kind in "fiuc" and array.itemsize > 1 and rng.random() < 0.2
+        else array.dtype
+    )
     skew = int(rng.random() < 0.2)
     # Whatever lies between the elements must not be read as one: 0x7f makes huge numbers and NaNs.
-    memory = np.full(math.prod(outer) * dtype.itemsize + skew, 0x7F, np.uint8)[skew:].view(dtype).reshape(outer)
+    memory = (
+        np.full(math.prod(outer) * dtype.itemsize + skew, 0x7F, np.uint8)[skew:].view(dtype).reshape(outer)
+    )
     view = memory[(..., *(slice(None, None, step) for step in steps))][(..., *map(slice, lengths))]
     view = view.transpose(np.argsort(order))
     view[...] = array
@@ -187,8 +205,10 @@ def make_case(seed, actual_name, expected_name, shape=None):
     picks = np.array(rng.integers(len(pairs), size=shape))
     # Mostly close pairs and a few of any kind, so that one missed element changes the verdict.
     good = np.flatnonzero([is_close(a, e, atol, rtol, options["equal_nan"]) for a, e in pairs])
-    if len(good) and rng.random() < 0.7:
+    if len(good) and picks.size and rng.random() < 0.7:
         picks[...] = rng.choice(rng.choice(good, rng.integers(1, 12)), shape)
         spots = [0, picks.size - 1, *rng.integers(picks.size, size=4)]
         picks.flat[rng.choice(spots, rng.integers(4))] = rng.integers(len(pairs))
-    return Case(*(scatter(rng, np.asarray(side[picks])) for side in (actual, expected)), options, pairs, picks)
+    return Case(
+        *(scatter(rng, np.asarray(side[picks])) for side in (actual, expected)), options, pairs, picks
+    )

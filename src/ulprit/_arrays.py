@@ -111,9 +111,7 @@ def require_values(value: Any) -> None:
             raise UsageError("A meta tensor has no values. Create it on a real device.")
     elif is_jax(value):
         if isinstance(value, sys.modules["jax"].core.Tracer):
-            raise UsageError(
-                "A traced JAX array has no values yet. Pass the result of the transformed function."
-            )
+            raise UsageError("A traced JAX array has no values yet. Pass the function's result.")
         if value.is_deleted():
             raise UsageError("This JAX array was deleted or donated, so it has no values.")
     elif "numpy.ma" in sys.modules and np.ma.is_masked(value):

@@ -1,5 +1,6 @@
 """Number formats as data: a few parameters each, from which limits, decoding and rounding follow."""
 
+import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -104,8 +105,10 @@ class Format:
         """The values of integer codes. A packed format doubles the last axis, low nibble first."""
         codes = np.asarray(bits)
         if codes.dtype.kind not in "iub":
-            raise UsageError(f"decode takes integer codes, not {codes.dtype}: view the bits as integers first.")
-        codes = codes.astype(np.uint64)
+            raise UsageError(
+                f"decode takes integer codes, not {codes.dtype}: view the bits as integers first."
+            )
+        codes = (codes != 0 if self.name == "bool" else codes).astype(np.uint64)
         if self.packed:
             codes = np.atleast_1d(codes)
             pairs = np.stack([codes, codes >> np.uint64(4)], -1)
@@ -140,7 +143,7 @@ class Format:
             raise UsageError(f"rounding must be 'nearest-even' or 'toward-zero', not {rounding!r}.")
         if overflow not in ("auto", "saturate", "nonfinite"):
             raise UsageError(f"overflow must be 'auto', 'saturate' or 'nonfinite', not {overflow!r}.")
-        x = np.asarray(values, dtype=np.float64)
+        x = _reals(values)
         gap = np.where(np.isfinite(x), self.ulp(x), 1.0)
         with np.errstate(all="ignore"):
             y = (np.rint if rounding == "nearest-even" else np.trunc)(x / gap)
@@ -161,7 +164,7 @@ class Format:
 
     def ulp(self, values: ArrayLike) -> _Floats:
         """The gap between this format's values at each magnitude, as if it had no upper limit."""
-        size = np.abs(np.asarray(values, dtype=np.float64))
+        size = np.abs(_reals(values))
         exponent = np.frexp(np.maximum(size, self.smallest_normal))[1]
         gap = np.ldexp(1.0, exponent - self.precision) if self.is_float else 1.0
         return np.where(np.isfinite(size), gap, np.nan)
@@ -190,6 +193,15 @@ class Format:
         codes = codes | np.signbit(x) * sign_bit
         nan = sign_bit if self._kind == "fnuz" else (1 << (self.bits - self.signed)) - 1
         return np.asarray(np.where(np.isnan(x), nan, codes) << self._padding).astype(holder)
+
+
+def _reals(values: ArrayLike) -> _Floats:
+    try:
+        if np.iscomplexobj(values):
+            raise TypeError("they are complex")
+        return np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UsageError(f"The values must be real numbers that NumPy can read as float64: {error}") from None
 
 
 _FP4 = Format("float4_e2m1fn", 4, "finite", 2, 1)
@@ -241,5 +253,6 @@ def get(name_or_dtype: object) -> Format:
 
 def _dtype_name(dtype: Any) -> str:
     if isinstance(dtype, type):
-        return str(np.dtype(dtype).name)
+        with contextlib.suppress(TypeError):  # an abstract type, such as np.floating
+            return str(np.dtype(dtype).name)
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")

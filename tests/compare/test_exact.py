@@ -28,7 +28,9 @@ def verify(case):
     assert (result.mismatches, result.flushed) == (mismatches, flushed)
     assert result.max_abs == pytest.approx(max_abs, rel=1e-15, abs=1e-323)
     # A difference beyond float64's range has no finite size in ULPs either.
-    assert result.max_ulp == pytest.approx(max_ulp, rel=2e-7, abs=1e-30) or result.max_ulp == max_abs == math.inf
+    assert (
+        result.max_ulp == pytest.approx(max_ulp, rel=2e-7, abs=1e-30) or result.max_ulp == max_abs == math.inf
+    )
     if not result.ok:
         verify_failure(case, result.failures[0])
         assert str(result).startswith("not close")
@@ -54,20 +56,28 @@ def verify_failure(case, failure):
     below = np.cumsum([count for _, count in failure.ulp_histogram])
     if failure.max_abs < math.inf:
         for top, count in zip(oracle.BIN_TOPS, below, strict=False):
-            assert sum(n for x, n in sizes if x <= top) <= count <= sum(n for x, n in sizes if x <= top * (1 + 2e-7))
+            assert (
+                sum(n for x, n in sizes if x <= top)
+                <= count
+                <= sum(n for x, n in sizes if x <= top * (1 + 2e-7))
+            )
 
     for atol, rtol in ((failure.passing_atol, failure.rtol), (failure.atol, failure.passing_rtol)):
         if atol is not None and rtol is not None:
             assert all(oracle.is_close(a, e, atol, rtol) for a, e, _ in used)
     if finite and failure.max_abs < 1e300:
-        mean = sum((oracle.Fraction(a.real) - oracle.Fraction(e.real)) * int(n) for a, e, n in finite) / int(below[-1])
+        mean = sum((oracle.Fraction(a.real) - oracle.Fraction(e.real)) * int(n) for a, e, n in finite) / int(
+            below[-1]
+        )
         assert failure.bias == pytest.approx(float(mean), abs=1e-4 * failure.max_abs + 1e-323)
 
 
 @pytest.mark.parametrize("name", oracle.DTYPES)
 def test_one_dtype_agrees_with_the_oracle(name):
     common = name in ("float64", "float32", "float16", "bfloat16")
-    verdicts = {verify(oracle.make_case(seed, name, name)).ok for seed in range(ROUNDS * (80 if common else 20))}
+    verdicts = {
+        verify(oracle.make_case(seed, name, name)).ok for seed in range(ROUNDS * (80 if common else 20))
+    }
     assert verdicts == {True, False}
 
 
@@ -80,7 +90,9 @@ def test_mixed_dtypes_agree_with_the_oracle(name):
 
 @pytest.mark.parametrize("shape", [(2**20 + 1,), (1031, 1021), (3, 350_001), (70_001, 5, 3)], ids=str)
 def test_many_chunks_give_one_result_on_any_number_of_threads(shape, native_core):
-    for seed, names in enumerate([("bfloat16", "bfloat16"), ("float16", "float32"), ("float64", "int32")] * ROUNDS):
+    for seed, names in enumerate(
+        [("bfloat16", "bfloat16"), ("float16", "float32"), ("float64", "int32")] * ROUNDS
+    ):
         case = oracle.make_case(seed + len(shape) + shape[0], *names, shape)
         before = native_core.set_threads(4)
         try:
@@ -117,8 +129,12 @@ def test_packed_fp4_is_compared_value_by_value():
     rng = np.random.default_rng(0)
     for shape in [(), (1,), (5, 1), (3, 1500), (4, 3, 7), (2100,)]:
         codes = np.asarray(rng.integers(0, 256, (2, *shape), np.uint8))
-        packed = [_arrays.Array(oracle.scatter(rng, codes[i, ...]), formats.get("float4_e2m1fn_x2")) for i in (0, 1)]
-        nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(2, *shape[:-1], -1).view(ml_dtypes.float4_e2m1fn)
+        packed = [
+            _arrays.Array(oracle.scatter(rng, codes[i, ...]), formats.get("float4_e2m1fn_x2")) for i in (0, 1)
+        ]
+        nibbles = (
+            np.stack([codes & 15, codes >> 4], -1).reshape(2, *shape[:-1], -1).view(ml_dtypes.float4_e2m1fn)
+        )
         wanted = ulprit.compare(*nibbles).to_dict()
         for sides in (packed, (packed[0], nibbles[1]), (nibbles[0], packed[1])):
             found = ulprit.compare(*sides, check_dtype=False).to_dict()

@@ -80,11 +80,8 @@ def explain(
     bias = details.error_sum / finite if finite else 0.0
     if finite > 1:
         notes.append(f"Bias: the mismatches are {bias:+.3g} off on average{_lean(details.smaller, finite)}.")
-    if details.histogram[0] and unit.is_float:
-        notes.append(
-            f"The tolerance is finer than {unit} can meet: it rejects errors of one ULP or less "
-            f"({details.histogram[0]:,} here), which one rounding can cause."
-        )
+    if unit.is_float and details.worst:
+        notes += _too_fine(details, unit, tolerance)
     passing_atol = passing_rtol = None
     if not non_finite:
         whole = ours is theirs is int and rtol == 0 and max_abs < 2**53
@@ -113,6 +110,20 @@ def explain(
         passing_rtol=passing_rtol if passing_rtol is not None and passing_rtol < 1 else None,
         notes=tuple(notes),
     )
+
+
+def _too_fine(details: Details, unit: Format, tolerance: tuple[float, float]) -> list[str]:
+    opening = f"The tolerance is finer than {unit} can meet"
+    if count := details.histogram[0]:
+        return [
+            f"{opening}: it rejects errors of one ULP or less ({count:,} here), which one rounding can cause."
+        ]
+    size = math.hypot(*details.worst[0][2])
+    # Format.ulp, without the cost of NumPy for one number.
+    gap = math.ldexp(unit.eps, math.frexp(max(size, unit.smallest_normal))[1] - 1)
+    if tolerance[0] + tolerance[1] * size < gap:
+        return [f"{opening}: its values are {gap:.3g} apart at the worst element, so one rounding can fail."]
+    return []
 
 
 def _index(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:

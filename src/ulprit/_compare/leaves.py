@@ -1,5 +1,6 @@
 """One pair of leaves: their attributes first, by PyTorch's rules, and then their values."""
 
+import cmath
 import math
 import sys
 from fractions import Fraction
@@ -37,11 +38,7 @@ def is_leaf(value: object) -> bool:
 
 def outcomes(actual: Any, expected: Any, path: str, options: Options) -> list[Outcome]:
     torch = sys.modules.get("torch")
-    if (
-        torch
-        and type(actual) is type(expected) is torch.Tensor
-        and _alike(actual, expected, torch.strided, options)
-    ):
+    if torch and _alike(actual, expected, torch, options):
         return [values.of_tensors(actual, expected, path, options)]
     if actual is None or expected is None:
         names = ["None" if side is None else type(side).__name__ for side in (actual, expected)]
@@ -50,7 +47,8 @@ def outcomes(actual: Any, expected: Any, path: str, options: Options) -> list[Ou
         return [_scalars(actual, expected, path, options)]
     if not options.allow_subclasses and type(actual) is not type(expected):
         raise UnsupportedTypeError(
-            f"allow_subclasses=False asks for one type, not {type(actual).__name__} and {type(expected).__name__}."
+            "allow_subclasses=False asks for one type, "
+            f"not {type(actual).__name__} and {type(expected).__name__}."
         )
     if torch and (special := _composite(actual, expected, path, options)) is not None:
         return special
@@ -65,11 +63,12 @@ def outcomes(actual: Any, expected: Any, path: str, options: Options) -> list[Ou
     return [_values(_dense(actual), _dense(expected), path, tolerance, options)]
 
 
-def _alike(actual: Any, expected: Any, strided: object, options: Options) -> bool:
-    """Whether two tensors are of the common sort, which needs no further look."""
+def _alike(actual: Any, expected: Any, torch: Any, options: Options) -> bool:
+    """Whether both are tensors of the common sort, which needs no further look."""
     return bool(
-        actual.dtype is expected.dtype
-        and actual.layout is expected.layout is strided
+        type(actual) is type(expected) is torch.Tensor
+        and actual.dtype is expected.dtype
+        and actual.layout is expected.layout is torch.strided
         and not (actual.is_nested or expected.is_nested or actual.is_quantized or options.check_stride)
         and actual.shape == expected.shape
         and device.on_host(actual)
@@ -100,7 +99,9 @@ def _describe(value: Any) -> _Side:
         name = _arrays.dtype_name(value.dtype)
         return _Side(name, name, values.unpacked(shape, name), str(value.device), layout, strides)
     if isinstance(value, _arrays.Array):
-        return _Side(value.dtype_name, value.dtype_name, values.unpacked(value.shape, value.dtype_name), "cpu")
+        return _Side(
+            value.dtype_name, value.dtype_name, values.unpacked(value.shape, value.dtype_name), "cpu"
+        )
     if not hasattr(value, "dtype"):
         kind = _kind(value)
         return _Side(kind, _PYTHON_ROWS[kind], (), None)
@@ -180,17 +181,18 @@ def _values(
 def _long_integers(actual: Any, expected: Any, path: str, tolerance: tuple[float, float]) -> Outcome:
     """Python's integers have no limit, and no format holds these."""
     sides = [side.item() if hasattr(side, "item") else side for side in (actual, expected)]
-    if any(isinstance(side, complex) for side in sides):
-        raise UnsupportedTypeError(
-            "An integer of more than 64 bits cannot be compared with a complex number."
+    if all(isinstance(side, int) or cmath.isfinite(side) for side in sides):
+        (a, a_imaginary), (e, e_imaginary) = ((Fraction(side.real), Fraction(side.imag)) for side in sides)
+        gap, size = (a - e) ** 2 + (a_imaginary - e_imaginary) ** 2, e**2 + e_imaginary**2
+        # An infinite tolerance is as good as one beyond the gap.
+        atol, rtol = (
+            Fraction(x) if x < math.inf else (1 + gap) * (1 + 1 / (size or Fraction(1))) for x in tolerance
         )
-    if all(isinstance(side, int) or math.isfinite(side) for side in sides):
-        got, wanted = map(Fraction, sides)
-        atol, rtol = tolerance
-        unlimited = math.isinf(atol) or (math.isinf(rtol) and wanted != 0)
-        if unlimited or abs(got - wanted) <= Fraction(atol) + (Fraction(rtol) * abs(wanted) if wanted else 0):
-            error = float(min(abs(got - wanted), Fraction(sys.float_info.max)))
-            return Outcome(path, 1, error, error, int(got == 0 != wanted), math.inf, *tolerance, None)
+        # sqrt(gap) <= atol + rtol sqrt(size), squared twice.
+        left = gap - atol**2 - rtol**2 * size
+        if left <= 0 or left**2 <= 4 * atol**2 * rtol**2 * size:
+            error = float(min(abs(a - e), Fraction(sys.float_info.max)))
+            return Outcome(path, 1, error, error, int(a == 0 != e), math.inf, *tolerance, None)
     return differs(path, "numbers", *sides)
 
 

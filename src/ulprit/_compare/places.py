@@ -60,38 +60,43 @@ def _indices(marks: bytes, count: int) -> list[int]:
 
 def _span(first: int, last: int, length: int, count: int, noun: str) -> str | None:
     width = last - first + 1
-    # Two of the mismatches set the ends; only the others are evidence.
-    if (width < count and width < length) or _unlikely(width / length, count - 2):
-        if last == length - 1:
-            return f"the last {width:,} {noun}s ({first} to {last})"
-        return f"the first {width:,} {noun}s" if first == 0 else f"{noun}s {first} to {last}"
-    return None
+    share = width / length
+    at_an_end = first == 0 or last == length - 1
+    # The chance that all fall within this width: at one of the two ends, or after any one of them.
+    if (2 * share**count if at_an_end else count * share ** (count - 1)) >= _CHANCE:
+        return None
+    if last == length - 1:
+        return f"the last {width:,} {noun}s ({first} to {last})"
+    return f"the first {width:,} {noun}s" if first == 0 else f"{noun}s {first} to {last}"
+
+
+def _period(marks: bytes, distinct: int, folded: bool) -> int:
+    """The greatest common divisor of the gaps. Folding keeps only the periods that divide its length."""
+    start = marks.find(1)
+    period = len(marks) if folded else marks.find(1, start + 1) - start
+    while marks[start::period].count(1) < distinct:
+        strays = bytearray(marks)
+        strays[start::period] = bytes(len(marks[start::period]))
+        period = math.gcd(period, strays.find(1) - start)
+    return period
 
 
 def _periodic(hits: Hits, length: int, distinct: int, noun: str) -> str | None:
     first, last, marks = hits
-    folded = len(marks) < length
-    start = marks.find(1)
-    # The greatest common divisor of the gaps. Folding keeps only the periods that divide its length.
-    period = len(marks) if folded else 0
-    while period != 1 and (not period or marks[start::period].count(1) < distinct):
-        others = bytearray(marks)
-        others[start :: period or len(marks)] = bytes(len(others[start :: period or len(marks)]))
-        period = math.gcd(period, others.find(1) - start)
-    if (
-        period > 1
-        and distinct > 2
-        and (_unlikely(1 / period, distinct - 2) or distinct == -(-length // period))
-    ):
+    period = _period(marks, distinct, folded=len(marks) < length)
+    complete = distinct == len(marks[first % period :: period])
+    # Any two indices have a period; only further ones are evidence.
+    if period > 1 and distinct > 2 and (complete or _unlikely(1 / period, distinct - 2)):
         return f"every {_ordinal(period)} {noun} from {first}"
+    runs = []
     for width in _TILE_WIDTHS:
         if 2 * width > last - first + 1 or distinct > len(marks) // 2 + width:
             break
         taken = [offset for offset in range(width) if 1 in marks[offset::width]]
-        run = taken[-1] - taken[0] + 1
-        if run == len(taken) > 1 and 2 * run <= width and _unlikely(run / width, distinct - 2):
-            return f"{noun}s {taken[0]} to {taken[-1]} of every {width}"
-    return None
+        share = len(taken) / width
+        if taken[-1] - taken[0] + 1 == len(taken) > 1 and share <= 0.5 and _unlikely(share, distinct - 2):
+            runs.append((share, f"{noun}s {taken[0]} to {taken[-1]} of every {width}"))
+    return min(runs)[1] if runs else None
 
 
 def _ordinal(number: int) -> str:

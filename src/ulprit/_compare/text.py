@@ -11,10 +11,7 @@ if TYPE_CHECKING:
 
 # Further leaves get one line each.
 _EXPLAINED = 5
-_POINTER = (
-    "A fixed tolerance cannot tell rounding from a bug; ulprit.check(kernel, reference, args) can, "
-    "and needs no tolerance."
-)
+_POINTER = "A fixed tolerance cannot tell rounding from a bug; ulprit.check(kernel, reference, args) can."
 
 
 def render(comparison: "Comparison") -> str:
@@ -42,11 +39,12 @@ def render_failures(failures: Sequence["Failure"]) -> str:
 
 def render_vacuous(leaves: list[tuple[str, float, float, float]]) -> str:
     path, largest, atol, rtol = leaves[0]
+    at = f" at {path}" if path else ""
     others = f" and {len(leaves) - 1:,} more" if len(leaves) > 1 else ""
     return (
-        f"This comparison passed, but all zeros would have passed too{f' at {path}{others}' if path else ''}: no "
-        f"expected value is larger than {largest:.3g}, with atol={atol:g}, rtol={rtol:g}. Scale the inputs up, "
-        "tighten the tolerance, or use ulprit.check."
+        f"This comparison passed, but all zeros would have passed too{at}{others}: no expected value is "
+        f"larger than {largest:.3g}, with atol={atol:g}, rtol={rtol:g}. Scale the inputs up, tighten the "
+        "tolerance, or use ulprit.check."
     )
 
 
@@ -56,8 +54,9 @@ def _headline(failure: "Failure") -> str:
         return at + failure.problem
     size = math.prod(failure.shape)
     return (
-        f"{at}{failure.mismatches:,} of {size:,} elements ({100 * failure.mismatches / size:.3g}%) are outside "
-        f"atol={failure.atol:g}, rtol={failure.rtol:g} ({failure.dtype}, {shape_text(failure.shape)})"
+        f"{at}{failure.mismatches:,} of {size:,} elements ({100 * failure.mismatches / size:.3g}%) "
+        f"are outside atol={failure.atol:g}, rtol={failure.rtol:g} "
+        f"({failure.dtype}, {shape_text(failure.shape)})"
     )
 
 

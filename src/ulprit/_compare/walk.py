@@ -29,6 +29,7 @@ class _Walk:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.found: list[Outcome] = []
+        self.misaligned = False
         self.entered: set[tuple[int, int]] = set()
 
     def visit(self, actual: object, expected: object, path: str) -> None:
@@ -40,6 +41,10 @@ class _Walk:
                 raise type(error)(f"{error}{at}") from None
             return
         children = self._children(actual, expected, path)
+        if children is None and self.misaligned and type(actual) is not type(expected):
+            # Where the structures already differ, this pair may not belong together.
+            self.found.append(differs(path, "types", type(actual).__name__, type(expected).__name__))
+            return
         if children is None:
             raise UnsupportedTypeError(
                 f"Cannot compare {type(actual).__name__} with {type(expected).__name__}{at}. Both must be "
@@ -67,6 +72,7 @@ class _Walk:
             )
         if _is_sequence(actual) and _is_sequence(expected):
             if len(actual) != len(expected):
+                self.misaligned = True
                 self.found.append(differs(path, "lengths", len(actual), len(expected)))
             return ((f"[{i}]", *pair) for i, pair in enumerate(zip(actual, expected, strict=False)))
         return None
@@ -77,6 +83,7 @@ class _Walk:
         extra = [key for key in actual if key not in expected]
         missing = [key for key in expected if key not in actual]
         if extra or missing:
+            self.misaligned = True
             parts = [
                 f"{verb} {_listed(keys)}" for verb, keys in (("lacks", missing), ("adds", extra)) if keys
             ]
