@@ -19,7 +19,7 @@ SIDE = 8192
 ROWS, VOCABULARY = 200, 151_936
 # OpenMP's workers spin for a while after each PyTorch op, and would take a core from whatever is timed next.
 SETTLE_SECONDS = 0.03
-SECONDS_PER_TIMING = 0.25
+SECONDS_PER_TURN, SECONDS_PER_ROW = 0.04, 1.0
 
 
 def keep_pages():
@@ -32,14 +32,18 @@ def keep_pages():
     del blocks
 
 
-def best_time(function):
-    time.sleep(SETTLE_SECONDS)
-    times = []
-    while len(times) < 2 or sum(times) < SECONDS_PER_TIMING:
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def best_times(*functions):
+    """The functions take turns, so that a busy spell of the machine slows both."""
+    times = [[] for _ in functions]
+    while len(times[0]) < 2 or sum(map(sum, times)) < SECONDS_PER_ROW:
+        for function, seen in zip(functions, times, strict=True):
+            time.sleep(SETTLE_SECONDS)
+            turn = start = time.perf_counter()
+            while start - turn < SECONDS_PER_TURN:
+                function()
+                seen.append(time.perf_counter() - start)
+                start = time.perf_counter()
+    return map(min, times)
 
 
 def rows():
@@ -90,7 +94,7 @@ def main():
     for name, theirs, ours, target in rows():
         if options.words and not any(word in name for word in options.words):
             continue
-        peer, own = best_time(theirs), best_time(ours)
+        peer, own = best_times(theirs, ours)
         short = target is not None and peer / own < target
         missed |= short
         wanted = "" if target is None else f"{target:7.3g}x" + "  missed" * short

@@ -50,7 +50,8 @@ struct Encoding {
 class NonzeroEncoder {
    public:
     explicit NonzeroEncoder(const Encoding& format)
-        : dropped_(23 - format.fraction_bits),
+        : is_float16_(format.bits == 16 && format.fraction_bits == 10),
+          dropped_(23 - format.fraction_bits),
           sign_shift_(32 - format.bits),
           smallest_normal_(I32x8{} + ((127 + format.min_exponent) << 23)),
           anchor_(smallest_normal_ + (dropped_ << 23)),
@@ -61,6 +62,13 @@ class NonzeroEncoder {
     // The code of NaN is not defined.
     ULPRIT_INLINE I32x8 operator()(F32x8 x) const {
         const I32x8 size = bit_cast<I32x8>(abs(x));
+#if defined(__F16C__)
+        if (is_float16_) {
+            const I32x8 least = (size != 0) & bit_cast<std::int32_t>(0x1p-24f);
+            const F32x8 raised = bit_cast<F32x8>(vmax(size, least) | (bit_cast<I32x8>(x) ^ size));
+            return bit_cast<I32x8>(_mm256_cvtepu16_epi32(_mm256_cvtps_ph(raised, _MM_FROUND_TO_NEAREST_INT)));
+        }
+#endif
         const U32x8 raw = bit_cast<U32x8>(size);
         const I32x8 small = bit_cast<I32x8>(abs(x) + bit_cast<F32x8>(anchor_)) - anchor_;
         const I32x8 normal = bit_cast<I32x8>((raw + rebias_ + (raw >> dropped_ & 1)) >> dropped_);
@@ -71,6 +79,7 @@ class NonzeroEncoder {
     }
 
    private:
+    [[maybe_unused]] bool is_float16_;
     int dropped_, sign_shift_;
     I32x8 smallest_normal_, anchor_;
     U32x8 rebias_;

@@ -1,6 +1,5 @@
-// Sum, variance, minimum and maximum over any axes. Every element is widened to float64 as it is loaded, so no
-// sum or square of float32 values overflows or underflows. The reduced range is cut into slabs of a fixed size,
-// which are merged in order.
+// Sum, variance, minimum and maximum over any axes. They accumulate in float64, where no sum or square of float32
+// values overflows or underflows. The reduced range is cut into slabs of a fixed size, which are merged in order.
 #include "decode.hpp"
 #include "parallel.hpp"
 #include "safe_axes.hpp"
@@ -11,13 +10,13 @@ using namespace ulprit::safe;
 
 namespace {
 
-constexpr Index kSlab = 1 << 15;      // elements of one output; Spread keeps 53 - 15 bits at worst
-constexpr Index kSlabRows = 1 << 9;   // the same, where neighbouring outputs are reduced together
-constexpr Index kTile = 1 << 12;      // outputs reduced together: rows long enough for the prefetcher
-constexpr Index kBlock = 1 << 9;      // elements decoded at a time, to stay in the first-level cache
-constexpr Index kShort = 32;          // a shorter run does not fill the vectors
+constexpr Index kSlab = 1 << 15;       // elements of one output; Spread keeps 53 - 15 bits at worst
+constexpr Index kSlabRows = 1 << 9;    // the same, where neighbouring outputs are reduced together
+constexpr Index kTile = 1 << 12;       // outputs reduced together: rows long enough for the prefetcher
+constexpr Index kBlock = 1 << 9;       // elements decoded at a time, to stay in the first-level cache
+constexpr Index kStep = 32;            // elements of one output added at a time: four vectors
 constexpr Index kPerThread = 1 << 19;  // elements: about 100 us of work, twice the cost of a thread
-constexpr Index kAhead = 512;         // bytes to prefetch: hardware prefetchers stop at the end of a page
+constexpr Index kAhead = 512;          // bytes to prefetch: hardware prefetchers stop at the end of a page
 
 struct Eight {
     F64x4 low, high;
@@ -26,6 +25,10 @@ struct Eight {
 template <Kind kind>
 constexpr Index kWidth = kind == Kind::Float64 ? 8 : kind == Kind::Float32 ? 4 : 2;
 
+ULPRIT_INLINE Eight widen_all(F32x8 x) {
+    return {widen(F32x4{x[0], x[1], x[2], x[3]}), widen(F32x4{x[4], x[5], x[6], x[7]})};
+}
+
 template <Kind kind>
 ULPRIT_INLINE Eight read(const char* from) {
     if constexpr (kind == Kind::Float64) {
@@ -33,8 +36,7 @@ ULPRIT_INLINE Eight read(const char* from) {
     } else if constexpr (kind == Kind::Float32) {
         return {widen(load<F32x4>(from)), widen(load<F32x4>(from + 16))};
     } else {
-        const F32x8 x = kind == Kind::Float16 ? load_float16(from) : load_bfloat16(from);
-        return {widen(F32x4{x[0], x[1], x[2], x[3]}), widen(F32x4{x[4], x[5], x[6], x[7]})};
+        return widen_all(kind == Kind::Float16 ? load_float16(from) : load_bfloat16(from));
     }
 }
 
@@ -74,7 +76,7 @@ struct Reduction {
         for (auto& lane : lanes) Op::start(lane, splat(buffer[0]));
         reduced.runs(s * slab, s * slab + slab_size(s), direct ? kSlab : kBlock, [&](Index offset, Index, Index count) {
             const char* from = base + offset;
-            const Index whole = count & ~Index(31);
+            const Index whole = count & ~(kStep - 1);
             if (direct) {
                 add_run(lanes, from, whole);
                 codec.decode(from + whole * reduced.stride, reduced.stride, count - whole, buffer);
@@ -95,22 +97,30 @@ struct Reduction {
     }
 
     static void add_run(Lanes (&lanes)[4], const char* from, Index count) {
-        Lanes a, b, c, d;  // copies, which the compiler can keep in registers
-        for (int f = 0; f < kFields; ++f) a[f] = lanes[0][f], b[f] = lanes[1][f], c[f] = lanes[2][f], d[f] = lanes[3][f];
+        Lanes local[4];  // a copy, which the compiler can keep in registers
+        for (int q = 0; q < 4; ++q)
+            for (int f = 0; f < kFields; ++f) local[q][f] = lanes[q][f];
         // Memory delivers four streams faster than one.
         const Index quarter = count / 4 * kWidth<kind>;
-        const auto add = [&](Lanes& state, const char* at) __attribute__((always_inline)) {
-            const Eight x = read<kind>(at);
-            Op::add(state, x.low), Op::add(state, x.high);
-        };
         for (Index i = 0; i < quarter; i += 8 * kWidth<kind>) {
             if (i % 64 == 0) {
+                // Past the end of a quarter lies the same quarter of the next run, if that follows in memory.
                 const Index ahead = i + kAhead + (i + kAhead < quarter ? 0 : 3 * quarter);
                 for (int q = 0; q < 4; ++q) prefetch(from, q * quarter + ahead);
             }
-            add(a, from + i), add(b, from + quarter + i), add(c, from + 2 * quarter + i), add(d, from + 3 * quarter + i);
+            if constexpr (std::is_same_v<Op, BlockSum>) {
+                const auto at = [&](int q) { return load_float16(from + q * quarter + i); };
+                const Eight x = widen_all((at(0) + at(1)) + (at(2) + at(3)));
+                Op::add(local[0], x.low), Op::add(local[1], x.high);
+            } else {
+                for (int q = 0; q < 4; ++q) {
+                    const Eight x = read<kind>(from + q * quarter + i);
+                    Op::add(local[q], x.low), Op::add(local[q], x.high);
+                }
+            }
         }
-        for (int f = 0; f < kFields; ++f) lanes[0][f] = a[f], lanes[1][f] = b[f], lanes[2][f] = c[f], lanes[3][f] = d[f];
+        for (int q = 0; q < 4; ++q)
+            for (int f = 0; f < kFields; ++f) lanes[q][f] = local[q][f];
     }
 
     // One slab of `width` neighbouring outputs, with the vectors across them.
@@ -167,7 +177,8 @@ struct Reduction {
         } else {
             const Index items = kept.size * slabs, group = kPerThread / rows;
             parallel_for(ceil_div(items, group), 1, [&](Index chunk) {
-                for (Index i = chunk * group; i < std::min(items, (chunk + 1) * group); ++i) along(i / slabs, i % slabs);
+                const Index stop = std::min(items, (chunk + 1) * group);
+                for (Index i = chunk * group; i < stop; ++i) along(i / slabs, i % slabs);
             });
         }
         if (slabs == 1) return;
@@ -182,8 +193,9 @@ struct Reduction {
 
 // Vectors go along the axis whose elements lie closer together, unless it is too short to fill them.
 bool goes_across(const Axes& kept, const Axes& reduced) {
-    if (std::min(kept.length, reduced.length) < kShort) return kept.length > reduced.length;
-    return kept.stride != 0 && (reduced.stride == 0 || std::abs(kept.stride) < std::abs(reduced.stride));
+    const bool closer = kept.stride != 0 && (reduced.stride == 0 || std::abs(kept.stride) < std::abs(reduced.stride));
+    const bool fills = closer ? kept.length >= 8 : reduced.length >= kStep;
+    return fills ? closer : kept.length > reduced.length;
 }
 
 template <class Op>
@@ -201,10 +213,17 @@ void reduce(const char* data, const Codec& codec, const Axes& kept, const Axes& 
     }
 }
 
+void sum_in_blocks(const char* data, const Codec& codec, const Axes& kept, const Axes& reduced, double divisor,
+                   double* out) {
+    if (codec.kind != Kind::Float16 || codec.swapped || reduced.stride != 2 || goes_across(kept, reduced))
+        return reduce<Sum>(data, codec, kept, reduced, divisor, out);
+    Reduction<BlockSum, Kind::Float16>{data, codec, kept, reduced, false, true, divisor, out}.run();
+}
+
 }  // namespace
 
 // safe_reduce(bits, codec, kept, statistic, divisor, out): reduces all but the first `kept` axes into float64.
-// The statistic is "sum", "spread", "min" or "max", and is divided by `divisor`.
+// The statistic is "sum", "blocks" (BlockSum), "spread", "min" or "max", and is divided by `divisor`.
 ULPRIT_FUNCTION(safe_reduce) {
     PyObject *bits_object, *description, *out_object;
     int kept_axes;
@@ -218,6 +237,7 @@ ULPRIT_FUNCTION(safe_reduce) {
     const Axes kept(bits, 0, kept_axes), reduced(bits, kept_axes, bits.ndim());
     const std::string statistic = name;
     const auto function = statistic == "sum"      ? reduce<Sum>
+                          : statistic == "blocks" ? sum_in_blocks
                           : statistic == "spread" ? reduce<Spread>
                           : statistic == "min"    ? reduce<Extreme<false>>
                           : statistic == "max"    ? reduce<Extreme<true>>

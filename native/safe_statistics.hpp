@@ -30,6 +30,10 @@ struct Sum {
     static void merge(double* state, double, const double* other, double) { join(state, other); }
 };
 
+// A sum that may add four float16 values in float32 first, which cannot overflow. Widening each of them to float64
+// takes as long as reading it from memory.
+struct BlockSum : Sum {};
+
 template <bool largest>
 struct Extreme {
     static constexpr int kFields = 1;

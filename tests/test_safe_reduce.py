@@ -74,6 +74,11 @@ def test_sizes_across_slabs_and_tiles(native_core, shape):
         np.testing.assert_allclose(got, exact(name, x, dim), rtol=1e-11, atol=1e-11)
 
 
+def test_float16_blocks_cost_no_visible_accuracy(native_core):
+    for x in (normal(40, 4099), np.tile(np.float16([60_000] * 64 + [-60_000] * 63), (2, 1))):
+        np.testing.assert_array_equal(safe.sum(x, 1), exact("sum", x, 1).astype(np.float16))
+
+
 def test_results_do_not_depend_on_threads_or_instruction_set(native_core):
     x = normal(1100, 1500, dtype="float32") * np.logspace(-9, 9, 1500, dtype="float32")
 

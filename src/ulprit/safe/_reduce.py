@@ -116,8 +116,10 @@ def _statistic(bits: NDArray[Any], plan: Plan) -> NDArray[np.float64]:
     values = np.empty([bits.shape[axis] for axis in kept])
     if bits.size:
         arranged = bits.transpose(kept + [axis for axis in order if axis in plan.axes])
-        codec = _native.codec(plan.source)
-        _native.core.safe_reduce(arranged, codec, len(kept), _STATISTICS[plan.name], plan.divisor, values)
+        codec, statistic = _native.codec(plan.source), _STATISTICS[plan.name]
+        if statistic == "sum" and plan.target.bits <= 16:
+            statistic = "blocks"
+        _native.core.safe_reduce(arranged, codec, len(kept), statistic, plan.divisor, values)
     else:
         values[...] = 0 if plan.divisor else np.nan
     return values.transpose(sorted(range(len(kept)), key=kept.__getitem__))
