@@ -16,7 +16,7 @@ constexpr Index kTile = 1 << 12;       // outputs reduced together: rows long en
 constexpr Index kBlock = 1 << 9;       // elements decoded at a time, to stay in the first-level cache
 constexpr Index kStep = 32;            // elements of one output added at a time: four vectors
 constexpr Index kPerThread = 1 << 19;  // elements: about 100 us of work, twice the cost of a thread
-constexpr Index kAhead = 512;          // bytes to prefetch: hardware prefetchers stop at the end of a page
+constexpr Index kAhead = 1024;         // bytes to prefetch: hardware prefetchers stop at the end of a page
 
 struct Eight {
     F64x4 low, high;

@@ -6,7 +6,7 @@ import torch
 
 import ulprit
 from ulprit import _native, formats, safe
-from ulprit.safe import _storage, _stream
+from ulprit.safe import _random, _storage, _stream
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -178,6 +178,19 @@ def test_multinomial_is_pytorchs(route, dtype, count, replacement):
         got = safe.multinomial(probs, count, replacement, generator=ours)
         assert torch.equal(got, torch.multinomial(probs, count, replacement, generator=theirs))
         assert torch.equal(ours.get_state(), theirs.get_state())
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+def test_the_native_race_breaks_ties_as_pytorch_does(native_core, dtype):
+    """Quotients crowd into a few codes: of normal size, subnormal, and at the edge of overflow."""
+    format, generator = formats.get(dtype), twins()[0]
+    for scale in (1, 8 * format.smallest_subnormal, format.max):
+        jitter = torch.rand(2, 300, 1100, generator=generator, dtype=torch.float64)
+        weights, noise = (1 - 9 * format.eps * jitter).to(dtype)
+        weights = (weights.double() * scale).to(dtype)
+        weights[:, ::7] = -0.0
+        noise = noise.T.contiguous().T
+        assert torch.equal(_random._native_winner(weights, noise), (weights / noise).argmax(-1, keepdim=True))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

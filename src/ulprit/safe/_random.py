@@ -4,7 +4,7 @@ import math
 import numbers
 from typing import TYPE_CHECKING, Any
 
-from ulprit import _arrays
+from ulprit import _arrays, _native
 from ulprit._errors import UnsupportedTypeError, UsageError
 from ulprit.formats import Format
 from ulprit.safe import _reduce, _storage
@@ -150,7 +150,10 @@ def _race(weights: "Tensor", count: int, generator: "Generator | None") -> "Tens
     import torch
 
     noise = exponential_(torch.empty_like(weights), generator=generator)
-    drawn = _winners(weights / noise, count)
+    if count == 1 and _storage.in_host_memory(weights) and weights.element_size() <= 4:
+        drawn = _native_winner(weights, noise)
+    else:
+        drawn = _winners(weights / noise, count)
     # A quotient that underflows ties with the impossible categories. Logarithms cannot underflow.
     wrong = (weights.gather(-1, drawn) == 0).any(-1)
     if wrong.any():
@@ -161,6 +164,16 @@ def _race(weights: "Tensor", count: int, generator: "Generator | None") -> "Tens
 
 def _winners(scores: "Tensor", count: int) -> "Tensor":
     return scores.argmax(-1, keepdim=True) if count == 1 else scores.topk(count).indices
+
+
+def _native_winner(weights: "Tensor", noise: "Tensor") -> "Tensor":
+    import torch
+
+    drawn = weights.new_empty((*weights.shape[:-1], 1), dtype=torch.int64)
+    top, bottom = (_arrays.as_array(torch.atleast_2d(x)) for x in (weights, noise))
+    codec, encoding = _native.codec(top.format), _storage.encoding(top.format)
+    _native.core.safe_race(top.bits, bottom.bits, codec, encoding, _arrays.as_array(drawn).bits)
+    return drawn
 
 
 def _search(weights: "Tensor", largest: "Tensor", count: int, generator: "Generator | None") -> "Tensor":
