@@ -7,3 +7,7 @@ class UsageError(ValueError):
 
 class UnsupportedTypeError(UsageError, TypeError):
     """A value is of a type that ulprit does not take."""
+
+
+class DeclinedError(Exception):
+    """Raised by a kernel's wrapper for an input that the kernel does not claim to take."""

@@ -38,13 +38,15 @@ def _output(output: "Output") -> list[str]:
         lines.append(_element(output.worst))
     if output.reference_verdict == Verdict.BUG:
         count = f" ({output.reference_outside:,} elements)" if output.reference_outside else ""
-        lines.append(f"The reference's own run is outside the budget{count}; the verdict does not rest on it.")
+        lines.append(
+            f"The reference's own run is outside the budget{count}; the verdict does not rest on it."
+        )
     elif output.reference_verdict is not None:
         lines.append("The reference's own run is within the budget.")
-    if output.resolution == 0:
-        lines.append("The answer is exact, so this check would have seen any error.")
-    elif output.resolution is not None and math.isfinite(output.resolution):
-        lines.append(f"The smallest relative error that this check could have seen is {output.resolution:.2g}.")
+    if output.resolution is not None and math.isfinite(output.resolution):
+        lines.append(
+            f"The smallest relative error that this check could have seen is {output.resolution:.2g}."
+        )
     return lines
 
 
@@ -65,7 +67,9 @@ def _search(search: "Search") -> list[str]:
     if search.failing_input:
         lines.append(f"Smallest failing input: {search.failing_input}, seed {search.seed}")
     skipped = f", skipped {len(search.skipped)}" if search.skipped else ""
-    lines.append(f"Inputs judged: {search.judged}{skipped}. Covered: {', '.join(search.covered) or 'nothing'}.")
+    lines.append(
+        f"Inputs judged: {search.judged}{skipped}. Covered: {', '.join(search.covered) or 'nothing'}."
+    )
     return lines
 
 

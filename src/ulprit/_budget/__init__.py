@@ -1,0 +1,3 @@
+"""The rounding budget of a reference on given inputs, and the judgement of an output against it."""
+
+from ulprit._budget.budget import Budget as Budget

@@ -1,0 +1,121 @@
+"""From noisy runs to allowances, in stages: a few runs settle a clear case, and more are made for the rest."""
+
+import dataclasses
+import math
+import random
+import statistics
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ulprit import _arrays, _native
+from ulprit._budget.allowance import BIAS, RMS, Allowance, Floats, Limits, Measure, as_bits
+from ulprit._contract import Contract
+from ulprit._shadow import rounding
+from ulprit._shadow.program import Program
+from ulprit.formats import Format
+
+# Runs by the end of each stage. Work, not time, decides the first, so that a verdict can be repeated.
+_FEW, _FEW_IF_LARGE, _MORE, _ALL = 8, 4, 16, 48
+_LARGE = 1 << 20
+# The limits lie this many of an honest kernel's standard deviations out: with 32 samples, once in 1e6.
+_DEVIATIONS = 6.0
+
+
+def flat(value: Tensor, format: Format) -> Floats:
+    """A shadow result in the layout of an `Allowance`."""
+    value = value.resolve_conj().resolve_neg()
+    if format.packed:
+        return format.decode(value.numpy()).reshape(-1)
+    value = torch.view_as_real(value) if value.is_complex() else value
+    return np.ascontiguousarray(value.numpy(), np.float64).reshape(-1)
+
+
+class _Spread:
+    """The running figures of one output. Its size does not depend on the number of runs."""
+
+    def __init__(self, truth: Tensor, own: Tensor, contract: Contract) -> None:
+        self.format, self._contract = _arrays.describe(own.dtype)[0], contract
+        self.truth = flat(truth, self.format)
+        self._squares = np.zeros(len(self.truth))
+        discrete = self.format.packed or not self.format.is_float
+        self._other = self.truth.copy() if discrete else None
+        self._many = np.zeros(len(self.truth) if discrete else 0, bool)
+        self._whole = (
+            _arrays.as_array(truth).bits.reshape(-1).copy() if discrete and self.format.bits == 64 else None
+        )
+        if not discrete and np.isnan(self.truth.sum()):
+            # Undefined in float64 but a number in the reference's own run: unwritten memory, or 0 / 0 by a hair.
+            self._squares[np.isnan(self.truth) & ~np.isnan(_arrays.as_array(own).values().reshape(-1))] = (
+                math.inf
+            )
+
+    def add(self, run: Floats) -> None:
+        _native.core.accumulate(run, self.truth, self._squares)
+        if self._other is not None:
+            new = (run != self.truth) & (run != self._other)
+            self._many |= new & (self._other != self.truth)
+            self._other[new] = run[new]
+
+    def allowance(self, runs: int, pool: bool) -> Allowance:
+        sigma = np.empty_like(self.truth)
+        noisy, unbounded = _native.core.standard_errors(self._squares, self.truth, sigma, max(runs, 1), pool)
+        other = None
+        if self._other is not None:
+            # With one flip, just its two values are accepted. With more, some combination may not have come up.
+            sigma[~self._many], other = 0, self._other.copy()
+        return Allowance(
+            self.format, self._contract, self.truth, sigma, noisy > 0, unbounded, other, self._whole
+        )
+
+
+def _rounded_at_random(allowance: Allowance, run: Floats, rng: random.Random) -> Floats:
+    if allowance.discrete:
+        return run
+    width = math.sqrt(1 + allowance.contract.stochastic_rounding)
+    return rounding.perturb(torch.from_numpy(run), allowance.format, rng, width=width).numpy()
+
+
+def _calibrate(allowance: Allowance, honest: list[Measure]) -> Allowance:
+    """Set the limits from runs that are honest by construction. Errors that a row or all equal values share
+    make those runs' means scatter widely, so a constant tensor counts as the one sample that it is."""
+    best = allowance.measure(as_bits(allowance.nearest(allowance.truth)))
+    floor = allowance.limits(best.counted)
+    sizes = [measure.rms for measure in honest]
+    rms = RMS * max(1, statistics.fmean(sizes), best.rms) + _DEVIATIONS * statistics.pstdev(sizes)
+    bias = BIAS + abs(best.bias) + _DEVIATIONS * math.sqrt(statistics.fmean(m.bias**2 for m in honest))
+    return dataclasses.replace(allowance, calibrated=Limits(max(rms, floor.rms), max(bias, floor.bias)))
+
+
+def stages(program: Program) -> Iterator[list[Allowance]]:
+    """One allowance for each numeric result, three times over. The last has calibrated limits."""
+    owns = [result.value for result in program.results if result.source is not None]
+    spreads = [_Spread(truth, own, program.contract) for truth, own in zip(program.truth, owns, strict=True)]
+
+    def run(number: int) -> list[Floats]:
+        values = program.truth if program.exact else program.noisy(number)
+        runs = [flat(value, spread.format) for value, spread in zip(values, spreads, strict=True)]
+        for spread, values_of_run in zip(spreads, runs, strict=True):
+            spread.add(values_of_run)
+        return runs
+
+    done = 0
+    for goal in (_FEW_IF_LARGE if program.work > _LARGE else _FEW, _MORE):
+        for number in range(done, 0 if program.exact else goal):
+            run(number)
+        done = goal
+        allowances = [spread.allowance(done, pool=done < _MORE) for spread in spreads]
+        yield allowances
+    rng = random.Random(0)
+    honest = [
+        [
+            a.measure(as_bits(_rounded_at_random(a, values, rng)))
+            for a, values in zip(allowances, run(number), strict=True)
+        ]
+        for number in range(done, _ALL)
+    ]
+    yield [
+        _calibrate(s.allowance(_ALL, pool=False), [row[i] for row in honest]) for i, s in enumerate(spreads)
+    ]

@@ -1,0 +1,310 @@
+"""Runs a reference in its real dtypes and writes each op on the tape."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from ulprit._shadow import fused, ops
+from ulprit._shadow.machine import Machine, reinterpret, to_python
+from ulprit._shadow.ops import Kind
+from ulprit._shadow.storages import Storages, identity, raw
+from ulprit._shadow.tape import Arguments, Node, Ref, Slot, UnfollowableError, each, is_real, substitute, wide
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_KEYS = torch._C.DispatchKey
+
+
+def user_location() -> str | None:
+    """The innermost line being run that is neither PyTorch's nor ulprit's, as "file.py:12"."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith((*_LIBRARIES, contextlib.__file__)):
+        frame = frame.f_back
+    return frame and f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    schema = op._schema.arguments
+    return {
+        a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value)
+        for i, a in enumerate(schema)
+    }
+
+
+def written_names(op: Any) -> tuple[str, ...]:
+    return tuple(a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write)
+
+
+def _random_state(arguments: Arguments, tensors: list[Tensor]) -> list[bytes]:
+    devices = {t.device for t in tensors} | {arguments.get("device") or torch.device("cpu")}
+    states = [torch.get_device_module(d).get_rng_state(d) for d in devices if d.type != "cpu"]
+    generator = arguments.get("generator") or torch.default_generator
+    return [state.numpy().tobytes() for state in (*states, generator.get_state())]
+
+
+def _to_float32(value: Any) -> Any:
+    dtype = value.dtype if isinstance(value, Tensor) else value
+    if (
+        not isinstance(dtype, torch.dtype)
+        or not is_real(dtype)
+        or dtype.itemsize >= 4 * (1 + dtype.is_complex)
+    ):
+        return value
+    target = torch.complex64 if dtype.is_complex else torch.float32
+    return value.to(target) if isinstance(value, Tensor) else target
+
+
+class Recorder(TorchDispatchMode):
+    """With a `machine`, each op is also shadowed at once, and the reference's decisions follow the shadow."""
+
+    def __init__(self, machine: Machine | None = None, verify: bool = False) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        self.storages = Storages(self._reinterpret, verify)
+        self.obstacle: str | None = None
+        """Why the reference cannot be followed. Recording stops, but the reference runs on."""
+        self.python_format: torch.dtype | None = None
+        """The dtype of the last float that became a Python number."""
+        self._machine = machine
+        self._within: str | None = None
+        self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The wrapper that this would add imports the compiler, which takes seconds.
+        return False
+
+    @contextlib.contextmanager
+    def recording(self, on_device: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if "torch._dynamo" in sys.modules:
+                # Otherwise one call under a mode would switch compilation off for that function for good.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if on_device:
+                from torch.nn.attention import SDPBackend, sdpa_kernel
+
+                # A device's fused attention has no float64 form on the host.
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            with _Exits(self), self:
+                yield
+
+    def restore(self) -> None:
+        self.storages.restore()
+        for tensor, gradient in self._gradients.values():
+            tensor.grad = gradient
+
+    @contextlib.contextmanager
+    def noting_obstacles(self) -> Iterator[None]:
+        try:
+            yield
+        except UnfollowableError as error:
+            self.obstacle = self.obstacle or str(error)
+
+    def give_up(self, reason: str) -> None:
+        self.obstacle = self.obstacle or f"{reason} ({user_location()})"
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        ran: list[Any] = []
+
+        def run() -> Any:
+            ran.append(op(*args, **(kwargs or {})))
+            return ran[0]
+
+        if self.obstacle is None:
+            try:
+                return self._follow(op, args, kwargs or {}, run)
+            except UnfollowableError as error:
+                self.give_up(str(error))
+        return ran[0] if ran else run()
+
+    def _follow(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        arguments, name = by_name(op, args, kwargs), ops.base_name(op._opname)
+        tensors = list(each(Tensor, list(arguments.values())))
+        if name == "lift_fresh":
+            self.storages.create(args[0], raw(args[0]).clone())
+        for tensor in tensors:
+            if tensor.requires_grad and tensor.is_leaf and identity(tensor) not in self._gradients:
+                self._gradients[identity(tensor)] = tensor, tensor.grad
+        if op.namespace == "profiler" or torch.Tag.inplace_view in op.tags:
+            for tensor in tensors:
+                self.storages.read(tensor)
+            return run()
+        if op.namespace == "prims" and hasattr(op, "impl_aten"):
+            with self:
+                return op.impl_aten(*args, **kwargs)
+        if op.has_kernel_for_dispatch_key(_KEYS.CompositeImplicitAutograd):
+            with self:
+                return op._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+        if op.namespace != "aten":
+            return self._open_custom(op, args, kwargs, arguments, tensors)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            run = self._refusing_randomness(name, run, arguments, tensors)
+        if name in ops.AMBIGUOUS and all(arguments.get(flag, True) for flag in ("compute_uv", "compute_v")):
+            raise UnfollowableError(f"calls {name}, whose result is defined only up to a sign or an order")
+        computes = not op.is_view and any(is_real(t.dtype) and t.numel() for t in tensors)
+        if computes and name != self._within and (formula := fused.find(op, name, arguments)):
+            return self._open_fused(op, name, formula, arguments, run)
+        return self._primitive(op, name, arguments, run)
+
+    def _refusing_randomness(
+        self, name: str, run: Callable[[], Any], arguments: Arguments, tensors: list[Tensor]
+    ) -> Callable[[], Any]:
+        before = _random_state(arguments, tensors)
+
+        def checked() -> Any:
+            result = run()
+            if _random_state(arguments, tensors) != before:
+                raise UnfollowableError(f"is random: it calls {name}. Pass the random values in as arguments")
+            return result
+
+        return checked
+
+    def _refs(self, arguments: Arguments) -> Arguments:
+        def convert(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return self.storages.read(value)
+            if isinstance(value, torch.device):
+                return torch.device("cpu")
+            return wide(value) if isinstance(value, torch.dtype) else value
+
+        return {name: substitute(convert, value) for name, value in arguments.items()}
+
+    def _primitive(self, op: Any, name: str, arguments: Arguments, run: Callable[[], Any]) -> Any:
+        refs, written = self._refs(arguments), written_names(op)
+        inputs = list(each(Ref, list(refs.values())))
+        result = run()
+        if isinstance(result, (bool, int, float, complex)):
+            if torch.Tag.data_dependent_output not in op.tags:
+                return result
+            return self.escape(op, name, refs, result)
+        results = list(each(Tensor, [arguments[n] for n in written] if written else result))
+        if written:
+            outputs = [self.storages.write(tensor) for tensor in results]
+            # An `out` argument may have been resized.
+            refs |= self._refs({n: arguments[n] for n in written})
+        elif not results or all(map(self.storages.knows, results)):
+            return result
+        else:
+            outputs = [self.storages.create(tensor) for tensor in results]
+        if name in ("_to_copy", "copy"):
+            self._add(Node(None, "cast", Kind.CAST, {"self": refs.get("src", refs["self"])}, outputs))
+            return result
+        kind = ops.classify(name, arguments, any(ref.dtype.is_complex for ref in inputs))
+        if kind is Kind.EMPTY:
+            for tensor in results:
+                raw(tensor).zero_()
+                self.storages.remember(tensor)
+        elif not any(ref.real for ref in outputs):
+            kind = kind if kind is Kind.SELECT else Kind.JUMP if any(r.real for r in inputs) else Kind.MOVE
+        elif kind is None:
+            kind = Kind.LIBRARY if torch.Tag.pointwise in op.tags else Kind.OPAQUE
+        if name == "nan_to_num" and outputs[0].real:
+            top = outputs[0].format.max
+            refs |= {key: sign * top for key, sign in (("posinf", 1), ("neginf", -1)) if refs[key] is None}
+        if "dtype" in refs and outputs[0].real:
+            refs["dtype"] = wide(outputs[0].dtype)
+        shadows = self._add(Node(op, name, kind or Kind.OPAQUE, refs, outputs, written))
+        for tensor, shadow in zip(results, shadows or (), strict=False):
+            if not is_real(tensor.dtype) and shadow.dtype == tensor.dtype:
+                tensor.copy_(shadow)
+        return result
+
+    def escape(self, op: Any, name: str, refs: Arguments, result: Any) -> Any:
+        """Note that a value goes to Python, and give the value that it should get."""
+        node = Node(to_python, name, Kind.ESCAPE, refs | {"op": op}, [])
+        if isinstance(result, (float, complex)):
+            self.python_format = node.inputs[0].dtype
+        shadows = self._add(node)
+        return result if shadows is None or op is None else shadows[0].item()
+
+    def _add(self, node: Node) -> list[Tensor] | None:
+        node.index, node.location, node.within = len(self.nodes), user_location(), self._within
+        self.nodes.append(node)
+        return self._machine.step(node) if self._machine else None
+
+    def _reinterpret(self, source: Slot, target: Slot) -> None:
+        whole = [Ref(slot, slot.dtype, (slot.size,), (1,), 0) for slot in (source, target)]
+        self._add(Node(reinterpret, "view", Kind.BITS, {"self": whole[0]}, whole[1:]))
+
+    def _open_fused(
+        self, op: Any, name: str, formula: fused.Formula, arguments: Arguments, run: Callable[[], Any]
+    ) -> Any:
+        """Record the formula, then tie its results to those of the op itself."""
+        outer, self._within = self._within, self._within or name
+        written = written_names(op)
+        # The formula of an op that changes its arguments unannounced must find them as they are.
+        kept = ("running_mean", "running_var") if name in fused.REPLACED else ()
+        try:
+            with self:
+                widened = {k: v if k in kept else substitute(_to_float32, v) for k, v in arguments.items()}
+                stated = formula(widened)
+                if kept:
+                    dtypes = [arguments["input"].dtype] + [t.dtype for t in stated[1:]]
+                    return tuple(t.to(dtype) for t, dtype in zip(stated, dtypes, strict=True))
+        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
+            # No formula for these arguments. If the op refuses them too, the error should be its own.
+            return self._primitive(op, name, arguments, run)
+        finally:
+            self._within = outer
+        result = run()
+        results = [arguments[n] for n in written] if written else result
+        pairs = zip(*(x if isinstance(x, (tuple, list)) else [x] for x in (results, stated)), strict=False)
+        for tensor, value in (
+            p for a, b in pairs for p in zip(each(Tensor, a), each(Tensor, b), strict=False)
+        ):
+            if value.numel() != tensor.numel():
+                raise UnfollowableError(f"calls {name}, whose formula gives another shape")
+            with self:
+                value = value.reshape(tensor.shape)
+            source = self.storages.read(value)
+            target = self.storages.write(tensor) if written else self.storages.create(tensor)
+            self._add(Node(None, name, Kind.CAST, {"self": source}, [target]))
+        return result
+
+    def _open_custom(
+        self, op: Any, args: Any, kwargs: Any, arguments: Arguments, tensors: list[Tensor]
+    ) -> Any:
+        device = next((t.device.type for t in tensors), "cpu")
+        start = len(self.nodes)
+        with self:
+            key = getattr(_KEYS, torch._C._dispatch_key_for_device(device))
+            result = op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+        # A kernel that writes raw memory leaves no op but those that made its buffers.
+        computed = {
+            ref.slot
+            for node in self.nodes[start:]
+            if node.inputs and node.kind is not Kind.EMPTY
+            for ref in node.outputs
+        }
+        given = set(map(identity, tensors))
+        results = [t for t in each(Tensor, result) if identity(t) not in given]
+        for tensor in [*results, *each(Tensor, [arguments[name] for name in written_names(op)])]:
+            if self.storages.read(tensor).slot not in computed:
+                self.give_up(f"calls the custom op {op}, whose work is not done by PyTorch ops")
+        return result
+
+
+class _Exits(TorchFunctionMode):
+    """Sees the ways out of PyTorch that do not pass the dispatcher."""
+
+    _RAW = frozenset({"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"})
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in self._RAW and args and isinstance(args[0], Tensor) and self._recorder.obstacle is None:
+            if is_real(args[0].dtype):
+                self._recorder.give_up(f"leaves PyTorch through .{name}(), where its rounding cannot be seen")
+            else:
+                with _disable_current_modes():
+                    self._recorder.escape(None, name, {"self": self._recorder.storages.read(args[0])}, None)
+        return func(*args, **(kwargs or {}))

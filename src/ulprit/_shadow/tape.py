@@ -1,0 +1,167 @@
+"""A recorded reference: storages, views of them, and the ops between them. Views need no op."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ulprit import _arrays
+from ulprit._shadow.ops import Kind
+from ulprit.formats import Format
+
+
+class UnfollowableError(Exception):
+    """The reference does something whose exact value cannot be known. The message completes "The reference"."""
+
+
+def is_real(dtype: torch.dtype) -> bool:
+    """Whether values of this dtype get a float64 shadow. Packed fp4 has no arithmetic, so it stays bytes."""
+    return dtype.is_complex or (dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    if not is_real(dtype):
+        return torch.uint8 if dtype.is_floating_point else dtype
+    return torch.complex128 if dtype.is_complex else torch.float64
+
+
+def component(dtype: torch.dtype) -> torch.dtype:
+    return dtype.to_real() if dtype.is_complex else dtype
+
+
+@dataclass(eq=False)
+class Slot:
+    """One storage, as elements of one dtype."""
+
+    dtype: torch.dtype
+    size: int
+    initial: Tensor | None = None
+    """What it held when the reference began; None if an op made it."""
+    mutable: bool = False
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A tensor, as a view of a slot."""
+
+    slot: Slot
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    conj: bool = False
+    neg: bool = False
+
+    @property
+    def format(self) -> Format:
+        return _arrays.describe(self.dtype)[0]
+
+    @property
+    def real(self) -> bool:
+        return is_real(self.dtype)
+
+
+Arguments = dict[str, Any]
+
+
+def substitute(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to an op's argument, or to each item of a list."""
+    if isinstance(value, (list, tuple)):
+        return [substitute(function, item) for item in value]
+    return function(value)
+
+
+def each(kind: type, value: Any) -> Iterator[Any]:
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from each(kind, item)
+
+
+def invoke(op: Any, arguments: Arguments) -> Any:
+    schema = op._schema.arguments
+    positional = [arguments[a.name] for a in schema if not a.kwarg_only]
+    return op(*positional, **{a.name: arguments[a.name] for a in schema if a.kwarg_only})
+
+
+@dataclass(eq=False)
+class Node:
+    """One op. `arguments` are by the schema's names, with a `Ref` for each tensor."""
+
+    op: Any
+    name: str
+    kind: Kind
+    arguments: Arguments
+    outputs: list[Ref]
+    written: tuple[str, ...] = ()
+    """The arguments that it changes in place, which then are its outputs."""
+    location: str | None = None
+    within: str | None = None
+    """The fused op whose formula it is part of."""
+    index: int = 0
+    last: bool = False
+    """Its result reaches the outputs with no further arithmetic, so its rounding is judged, not simulated."""
+    inputs: list[Ref] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.inputs = list(each(Ref, list(self.arguments.values())))
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} in {self.within}" if self.within else self.name
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the result may need more bits than its dtype has."""
+        reals = [ref for ref in self.outputs if ref.real and ref.format.bits < 64]
+        if not reals or self.kind in (Kind.EMPTY, Kind.BITS):
+            return False
+        if self.kind is Kind.CAST:
+            source, target = self.inputs[0].format, reals[0].format
+            return source != target and (source.precision > target.precision or source.max > target.max)
+        if self.kind in (Kind.MOVE, Kind.KINK, Kind.SELECT):
+            scalars = any(isinstance(value, float) and value != 0 for value in self.arguments.values())
+            return scalars or any(ref.real and ref.format.bits > reals[0].format.bits for ref in self.inputs)
+        return True
+
+    def call(self, arguments: Arguments) -> list[Tensor]:
+        """The exact results on float64 arguments, which are left unchanged. A cast may return its input."""
+        if self.kind is Kind.CAST:
+            target, source = self.outputs[0], arguments["self"]
+            if source.is_complex() and not target.dtype.is_complex and target.dtype != torch.bool:
+                source = source.real
+            return [source.to(wide(target.dtype)).expand(target.shape)]
+        if self.kind is Kind.EMPTY:
+            # NaN marks what the reference never writes.
+            return [
+                torch.full(r.shape, torch.nan if r.real else 0, dtype=wide(r.dtype)) for r in self.outputs
+            ]
+        if self.kind in (Kind.BITS, Kind.ESCAPE):
+            return list(self.op(self, arguments))
+        if self.written:
+            arguments = arguments | {name: substitute(torch.clone, arguments[name]) for name in self.written}
+            invoke(self.op, arguments)
+            return list(each(Tensor, [arguments[name] for name in self.written]))
+        return list(each(Tensor, invoke(self.op, arguments)))
+
+
+def prune(nodes: list[Node], results: list[Ref]) -> list[Node]:
+    """Drop the ops that no result depends on, and mark those whose rounding is the last."""
+    needed = {ref.slot for ref in results}
+    computed_on: set[Slot] = set()
+    kept = []
+    for node in reversed(nodes):
+        slots = {ref.slot for ref in node.outputs}
+        if not (slots & needed or node.kind is Kind.ESCAPE):
+            continue
+        node.last = not slots & computed_on
+        moves = node.last and node.kind in (Kind.MOVE, Kind.CAST)
+        for ref in node.inputs:
+            needed.add(ref.slot)
+            if node.kind is not Kind.BITS and not (moves and ref.dtype == node.outputs[0].dtype):
+                computed_on.add(ref.slot)
+        kept.append(node)
+    return kept[::-1]
