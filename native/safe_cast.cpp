@@ -53,34 +53,10 @@ std::int32_t encode_run(const Encoding& format, const char* floats, Index count,
     return result;
 }
 
-}  // namespace
-
-// safe_narrow(values, encoding, out): contiguous float64 to codes, rounding once
-ULPRIT_FUNCTION(safe_narrow) {
-    PyObject *values_object, *description, *out_object;
-    parse(args, "OOO", &values_object, &description, &out_object);
-    const Buffer values(values_object), out(out_object, true);
-    const Encoding format(description);
-    const double* from = values.dense<double>(values.size());
-    with_codes(out, format, values.size(), [&](auto* codes) {
-        in_chunks(values.size(), [&](Index start, Index stop) {
-            const Encoding local = format;  // which the stores cannot alias
-            for (Index i = start; i < stop; ++i) codes[i] = local.encode(from[i]);
-        });
-    });
-    Py_RETURN_NONE;
-}
-
-// safe_cast(bits, codec, encoding, out) -> whether `out` is complete. Casts values that float32 holds exactly, in
-// one pass. It gives up at NaN, and at overflow in a format without infinity, where frameworks differ.
-ULPRIT_FUNCTION(safe_cast) {
-    PyObject *bits_object, *source, *target, *out_object;
-    parse(args, "OOOO", &bits_object, &source, &target, &out_object);
-    const Buffer bits(bits_object), out(out_object, true);
-    const Codec codec(source, bits);
-    const Encoding format(target);
+// Casts values that float32 holds exactly, in one pass, and returns whether `out` is complete.
+// It gives up at NaN, and at overflow in a format without infinity, where frameworks differ.
+PyObject* cast(const Buffer& bits, const Axes& axes, const Codec& codec, const Encoding& format, const Buffer& out) {
     require(format.bits <= 16, "the target is wider than 16 bits");
-    const Axes axes(bits, 0, bits.ndim());
     const bool direct = codec.kind == Kind::Float32 && !codec.swapped && axes.stride == 4;
     const auto limit = bit_cast<std::int32_t>(format.has_infinity ? INFINITY : float(format.max));
     std::atomic<bool> complete{true};
@@ -99,14 +75,8 @@ ULPRIT_FUNCTION(safe_cast) {
     return PyBool_FromLong(complete);
 }
 
-// safe_repair(bits, codec, encoding, out): where `out` is zero and `bits` is not, writes the smallest subnormal
-ULPRIT_FUNCTION(safe_repair) {
-    PyObject *bits_object, *source, *target, *out_object;
-    parse(args, "OOOO", &bits_object, &source, &target, &out_object);
-    const Buffer bits(bits_object), out(out_object, true);
-    const Codec codec(source, bits);
-    const Encoding format(target);
-    const Axes axes(bits, 0, bits.ndim());
+// Where `out` is zero and `bits` is not, writes the smallest subnormal.
+PyObject* repair(const Buffer& bits, const Axes& axes, const Codec& codec, const Encoding& format, const Buffer& out) {
     with_codes(out, format, axes.size, [&](auto* codes) {
         using T = std::remove_pointer_t<decltype(codes)>;
         in_chunks(axes.size, [&](Index start, Index stop) {
@@ -130,3 +100,32 @@ ULPRIT_FUNCTION(safe_repair) {
     });
     Py_RETURN_NONE;
 }
+
+PyObject* on_operands(PyObject* args, decltype(cast) function) {
+    PyObject *bits_object, *source, *target, *out_object;
+    parse(args, "OOOO", &bits_object, &source, &target, &out_object);
+    const Buffer bits(bits_object), out(out_object, true);
+    return function(bits, Axes(bits, 0, bits.ndim()), Codec(source, bits), Encoding(target), out);
+}
+
+}  // namespace
+
+// safe_narrow(values, encoding, out): contiguous float64 to codes, rounding once
+ULPRIT_FUNCTION(safe_narrow) {
+    PyObject *values_object, *description, *out_object;
+    parse(args, "OOO", &values_object, &description, &out_object);
+    const Buffer values(values_object), out(out_object, true);
+    const Encoding format(description);
+    const double* from = values.dense<double>(values.size());
+    with_codes(out, format, values.size(), [&](auto* codes) {
+        in_chunks(values.size(), [&](Index start, Index stop) {
+            const Encoding local = format;  // which the stores cannot alias
+            for (Index i = start; i < stop; ++i) codes[i] = local.encode(from[i]);
+        });
+    });
+    Py_RETURN_NONE;
+}
+
+// Both take (bits, codec, encoding, out), with `out` contiguous.
+ULPRIT_FUNCTION(safe_cast) { return on_operands(args, cast); }
+ULPRIT_FUNCTION(safe_repair) { return on_operands(args, repair); }
