@@ -144,6 +144,14 @@ _formula("leaky_relu")(lambda a: a["self"].clamp_min(0) + a["self"].clamp_max(0)
 _formula("silu")(lambda a: a["self"] * a["self"].sigmoid())
 
 
+@_formula("logaddexp")
+def _logaddexp(a: Arguments) -> Tensor:
+    x, y = a["self"], a["other"]
+    if x.is_complex():
+        raise NotImplementedError
+    return torch.maximum(x, y) + torch.where(x.isinf() & (x == y), 0, -(x - y).abs()).exp().log1p()
+
+
 @_formula("gelu")
 def _gelu(a: Arguments) -> Tensor:
     x: Tensor = a["self"]

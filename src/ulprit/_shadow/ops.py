@@ -54,6 +54,7 @@ _LISTS = {
         new_full scalar_tensor upsample_nearest1d upsample_nearest2d upsample_nearest3d block_diag
         _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d max_unpool2d
         max_unpool3d nan_to_num""",
+    Kind.CAST: "_to_copy copy",
     Kind.EMPTY: "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
     Kind.ARITHMETIC: "add sub rsub mul arange ldexp",
     Kind.LIBRARY: """
@@ -65,6 +66,8 @@ _LISTS = {
         nanmedian""",
     Kind.JUMP: """
         round floor ceil trunc frac sign sgn heaviside remainder fmod floor_divide threshold hardshrink
+        eq ne lt le gt ge isnan isinf isposinf isneginf signbit logical_and logical_or logical_xor
+        logical_not all any bucketize searchsorted isin count_nonzero _local_scalar_dense
         threshold_backward hardtanh_backward frexp histc _unique _unique2 unique_dim unique_consecutive""",
     Kind.SELECT: """
         topk sort argmax argmin kthvalue mode cummax cummin max_pool2d_with_indices max_pool3d_with_indices

@@ -72,7 +72,8 @@ class Recorder(TorchDispatchMode):
         self.python_format: torch.dtype | None = None
         """The dtype of the last float that became a Python number."""
         self._machine = machine
-        self._within: str | None = None
+        self._open: list[str] = []
+        """The fused ops whose formulas are being recorded, outermost first."""
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
 
     @classmethod
@@ -148,7 +149,7 @@ class Recorder(TorchDispatchMode):
         if name in ops.AMBIGUOUS and all(arguments.get(flag, True) for flag in ("compute_uv", "compute_v")):
             raise UnfollowableError(f"calls {name}, whose result is defined only up to a sign or an order")
         computes = not op.is_view and any(is_real(t.dtype) and t.numel() for t in tensors)
-        if computes and name != self._within and (formula := fused.find(op, name, arguments)):
+        if computes and name not in self._open and (formula := fused.find(op, name, arguments)):
             return self._open_fused(op, name, formula, arguments, run)
         return self._primitive(op, name, arguments, run)
 
@@ -224,7 +225,7 @@ class Recorder(TorchDispatchMode):
         return result if shadows is None or op is None else shadows[0].item()
 
     def _add(self, node: Node) -> list[Tensor] | None:
-        node.index, node.location, node.within = len(self.nodes), user_location(), self._within
+        node.index, node.location, node.within = len(self.nodes), user_location(), next(iter(self._open), None)
         self.nodes.append(node)
         return self._machine.step(node) if self._machine else None
 
@@ -236,7 +237,7 @@ class Recorder(TorchDispatchMode):
         self, op: Any, name: str, formula: fused.Formula, arguments: Arguments, run: Callable[[], Any]
     ) -> Any:
         """Record the formula, then tie its results to those of the op itself."""
-        outer, self._within = self._within, self._within or name
+        self._open.append(name)
         written = written_names(op)
         # The formula of an op that changes its arguments unannounced must find them as they are.
         kept = ("running_mean", "running_var") if name in fused.REPLACED else ()
@@ -251,7 +252,7 @@ class Recorder(TorchDispatchMode):
             # No formula for these arguments. If the op refuses them too, the error should be its own.
             return self._primitive(op, name, arguments, run)
         finally:
-            self._within = outer
+            self._open.pop()
         result = run()
         results = [arguments[n] for n in written] if written else result
         pairs = zip(*(x if isinstance(x, (tuple, list)) else [x] for x in (results, stated)), strict=False)
