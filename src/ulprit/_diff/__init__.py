@@ -18,7 +18,7 @@ from ulprit._readers import Hints, Tensor
 from ulprit._results import text, verdict
 from ulprit._results.verdict import Verdict
 
-__all__ = ["Diff", "diff"]
+__all__ = ["Diff", "diff", "diff_tensors"]
 
 # Fewer values than this are compared before a progress bar could be seen.
 _LARGE = 1 << 24
@@ -40,6 +40,12 @@ def _judge(a: Tensor, b: Tensor, options: judging.Options, advance: Callable[[fl
         else ()
     )
     return replace(result, name=a.name, notes=(*result.notes, *changed))
+
+
+def diff_tensors(a: Tensor, b: Tensor, tolerance: tuple[float, float] | None) -> TensorDiff:
+    """For tensors whose dtypes are known to be the ones that they were computed in."""
+    options = judging.Options(tolerance=tolerance and Bound(*tolerance), dtypes=(a.dtype, b.dtype))
+    return _judge(a, b, options, lambda _: None)
 
 
 def _judge_all(pairs: list[tuple[Tensor, Tensor]], options: judging.Options) -> list[TensorDiff]:

@@ -106,7 +106,7 @@ def _doubts(pair: Pair, sample: Sample, tally: Tally, format: Format, floor: Flo
         blur = _median(sample.slack_a + sample.slack_b) / _median(np.abs(a)) if len(a) else 0
         if abs(gain - 1) > limit + blur and len(np.unique(a)) >= _MANY:
             doubts.append(
-                f"The second side is the first times {gain:.4g} throughout, which rounding does not do."
+                f"The second side is the first side times {gain:.4g} throughout, which rounding does not do."
             )
     return doubts
 
@@ -135,7 +135,7 @@ def _explanations(sample: Sample, tally: Tally, floor: Floor) -> list[str]:
     slack = float((sample.slack_a + sample.slack_b).max(initial=0))
     fits = (np.abs(gain * a - b) <= floor.near.allowed(np.abs(b)) + slack).all()
     if len(a) > 2 and fits and (np.abs(a - b) > floor.near.allowed(np.abs(b)) + slack).any():
-        notes.append(f"The second side is the first times {gain:.7g}.")
+        notes.append(f"The second side is the first side times {gain:.7g}.")
     return notes
 
 

@@ -1,0 +1,3 @@
+"""Stored answers for tests, and the review of typed-in ones."""
+
+from ulprit._goldens.review import review_golden as review_golden

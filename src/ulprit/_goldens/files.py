@@ -1,0 +1,55 @@
+"""A golden on disk: a safetensors file of kind "golden"."""
+
+import filecmp
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ulprit._errors import UsageError
+from ulprit._goldens import environment
+from ulprit._readers import safetensors_files
+from ulprit._readers.safetensors_files import Stored
+from ulprit._results.report import Report
+
+_KIND = "golden"
+UPDATE = "If that is intended, run pytest --ulprit-update."
+
+
+def store(path: Path, arrays: Mapping[str, object], metadata: Mapping[str, Any]) -> bool:
+    """Whether the file changed. One that would get the same bytes is left alone."""
+    fresh = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        described = {**metadata, "environment": environment.describe()}
+        safetensors_files.write(fresh, arrays, kind=_KIND, metadata=described)
+        if path.is_file() and filecmp.cmp(path, fresh, shallow=False):
+            return False
+        os.replace(fresh, path)
+        return True
+    finally:
+        fresh.unlink(missing_ok=True)
+
+
+def load(path: Path, subject: str, **fields: type) -> Stored:
+    """`fields` are the metadata that this subject needs, with their types."""
+    stored = safetensors_files.load(path, kind=_KIND)
+    if stored.metadata.get("subject") != subject:
+        raise UsageError(
+            f"{path} was written for a bare array or a function, and the test now gives the other. {UPDATE}"
+        )
+    for key, kind in {"environment": dict, **fields}.items():
+        if not isinstance(stored.metadata.get(key), kind):
+            raise UsageError(f"{path}: the golden is damaged: it has no valid {key!r}.")
+    return stored
+
+
+def annotated(report: Report, path: Path, stored: Stored) -> Report:
+    """A failure says where its golden is, and what has changed around the code since it was written."""
+    if report.ok:
+        return report
+    changes = environment.changes(stored.metadata["environment"], environment.describe())
+    since = f"Since it was written, {', '.join(changes)}." if changes else "The environment is as it was."
+    notes = (f"The golden is {path}. {since}", "If the answer is meant to change, run pytest --ulprit-update.")
+    return replace(report, notes=(*report.notes, *notes))

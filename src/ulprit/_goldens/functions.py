@@ -1,0 +1,109 @@
+"""A golden of a function: its inputs, the exact answer, and the budget around that."""
+
+import enum
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulprit import _arrays, _check, _contract, _trees
+from ulprit._arrays import Array
+from ulprit._budget import Budget
+from ulprit._budget.running import run_kernel
+from ulprit._errors import UsageError
+from ulprit._goldens import files
+from ulprit._readers import model
+from ulprit._results import text
+from ulprit._results.report import CheckError, Report
+from ulprit._results.verdict import Verdict
+from ulprit._shadow.inputs import Call, Inputs, arrays_of, as_call
+
+_SUBJECT = "function"
+_BUDGET = "budget."
+_OTHER_INPUTS = "The test's inputs differ from the stored ones, and the stored ones were used."
+_NO_BUDGET = (
+    "No golden was written. Give reference= in plain PyTorch, or pass the function's output as a bare array."
+)
+
+
+def _describe(value: Any) -> str:
+    """What must stay the same about an argument. Of an object only the type is known to print stably."""
+    if _arrays.is_array(value) and not isinstance(value, np.generic):
+        array = _arrays.as_array(value)
+        return f"{array.dtype_name}, {text.shape_text(array.shape)}"
+    value = value.item() if isinstance(value, np.generic) else value
+    plain = (bool, int, float, complex, str, bytes, range, slice, enum.Enum, torch.dtype, np.dtype, type)
+    return repr(value) if value is None or isinstance(value, plain) else f"a {type(value).__name__}"
+
+
+def _like(given: Any, stored: Array) -> Any:
+    """The stored values as the same kind of array as `given`, with its device and strides."""
+    if _arrays.is_torch(given):
+        values = _arrays.to_torch(stored).to(given.device)
+        if given.layout is not torch.strided:
+            blocks = given.values().shape[1:3] if given.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
+            return values.to_sparse(layout=given.layout, blocksize=blocks)
+        # Where a stride is zero the stored values may no longer be equal, so they keep their own layout.
+        if 0 not in given.stride():
+            values = torch.empty_strided(given.shape, given.stride(), dtype=given.dtype, device=given.device).copy_(values)
+        return values.requires_grad_(given.requires_grad)
+    copy = np.empty_like(np.asarray(given))
+    _arrays.as_array(copy).bits[...] = stored.bits
+    return sys.modules["jax"].device_put(copy, given.sharding) if _arrays.is_jax(given) else copy
+
+
+class Function:
+    def __init__(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, reference: Any, contract: Any, seed: int
+    ) -> None:
+        self._function, self._reference = function, function if reference is None else reference
+        self._call, self._contract, self._seed = as_call(args, kwargs), _contract.resolve(contract), seed
+        leaves = [leaf for part in self._call for leaf in _trees.leaves(part)]
+        self._signature = {_trees.label("argument", path): _describe(value) for path, value in leaves}
+        self._signature["the contract"] = repr(self._contract)
+
+    def store(self, path: Path) -> bool:
+        budget = _check.budget(self._reference, *self._call, contract=self._contract, seed=self._seed)
+        if budget._obstacle is not None:
+            summary = f"the reference {budget._obstacle}"
+            raise CheckError(Report(verdict=Verdict.INCONCLUSIVE, summary=summary, notes=(_NO_BUDGET,)))
+        arrays, data = budget._export()
+        named = {**arrays_of(self._call), **{_BUDGET + name: array for name, array in arrays.items()}}
+        return files.store(path, named, {"subject": _SUBJECT, "signature": self._signature, "budget": data})
+
+    def _with_stored_inputs(self, stored: dict[str, Array]) -> Call | None:
+        """None if the given inputs are the stored ones."""
+        others: dict[str, Any] = {}
+        for name, given in arrays_of(self._call).items():
+            array = _arrays.as_array(given)
+            if name not in stored or (stored[name].dtype_name, stored[name].shape) != (array.dtype_name, array.shape):
+                raise UsageError(f"the golden is damaged: it does not hold {name}.")
+            if not np.array_equal(array.bits, stored[name].bits):
+                others[name] = _like(given, stored[name])
+        if not others:
+            return None
+        names = iter([_trees.label("argument", path) for part in self._call for path, _ in _trees.leaves(part)])
+        call: Call = _trees.transform(lambda value: others.get(next(names), value), self._call)
+        return call
+
+    def judge(self, path: Path) -> tuple[Report, bool]:
+        stored = files.load(path, _SUBJECT, signature=dict, budget=dict)
+        before = stored.metadata["signature"]
+        for name in (*before, *self._signature):
+            if (then := before.get(name, "absent")) != (now := self._signature.get(name, "absent")):
+                raise UsageError(f"{path} is out of date: {name} was ({then}) and is now ({now}). {files.UPDATE}")
+        arrays = {
+            name.removeprefix(_BUDGET): array.bits.view(np.float64) if array.dtype_name == "float64" else array.bits
+            for name, array in stored.arrays.items()
+            if name.startswith(_BUDGET)
+        }
+        with model.naming(path):
+            budget = Budget._restore(arrays, stored.metadata["budget"])
+            other = self._with_stored_inputs(stored.arrays)
+        report = run_kernel(self._function, budget, inputs=Inputs(*(other or self._call))).report
+        report = replace(report, notes=(*report.notes, _OTHER_INPUTS)) if other else report
+        return files.annotated(report, path, stored), other is not None
