@@ -296,6 +296,9 @@ def test_matching(diff):
         == "rounding"
     )
     assert diff.verdict("0,1,2\n1.5,2.5,3.5", np.array([[0, 1, 2], [1.5, 2.5, 3.5]])) == "rounding"
+    assert (
+        diff.verdict("Report,,\n,,\n1.5,2.5,3.5\n4.5,5.5,6.5", np.arange(1.5, 7).reshape(2, 3)) == "rounding"
+    )
     assert diff.verdict(X[:0], X[:0]) == "inconclusive"
     assert "not compared (line 2)" in notes(diff("[1.5, 2.5]\nloss was 0.25 then", "[1.5, 2.5]"))
 

@@ -131,6 +131,7 @@ def test_shards_and_folders(diff, tmp_path):
     index = folder / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": homes}))
     assert diff.verdict(folder, tensors) == diff.verdict(index, tensors) == "rounding"
+    assert diff.verdict(index.rename(folder / "a.json"), tensors) == "rounding"
     for change, cause in [("1.safetensors", "does not hold"), ("3", "no such file"), ("../a", "outside")]:
         index.write_text(json.dumps({"weight_map": {**homes, "b": change}}))
         assert cause in diff.refusal(folder)

@@ -191,6 +191,7 @@ def test_dtypes_and_odd_shapes(printed, dtype, expected):
         ("out: 1.5 2.5\nref: 1.5 2.5", ["out", "ref"]),
         ('{"x": [1.5], "y": {"z": [[1.0], [2.0, 3.0]]}}', ["x", "y.z.0", "y.z.1"]),
         ('{"step": 1, "loss": 0.5}\n{"step": 2, "loss": 0.25}', ["step", "loss"]),
+        ('[{"loss": 0.5}, {"loss": 0.25, "norm": 2.5}]', ["loss", "norm"]),
         ("step 1 loss 0.5\nstep 2 loss 0.25", ["step", "loss"]),
     ],
 )

@@ -203,7 +203,14 @@ def test_bare_containers(path):
 
 @pytest.mark.parametrize(
     ("value", "options"),
-    [([], {}), ("text", {}), (RAMP, {"args": ()}), (RAMP, {"atol": -1}), (dct, {"rtol": 1}), (dct, {"args": RAMP})],
+    [
+        ([], {}),
+        ("text", {}),
+        (RAMP, {"args": ()}),
+        (RAMP, {"atol": -1}),
+        (dct, {"rtol": 1}),
+        (dct, {"args": RAMP}),
+    ],
 )
 def test_misuse(value, options):
     with pytest.raises(ulprit.UsageError):
@@ -247,14 +254,20 @@ def listed(result, label):
 
 
 def goldens(pytester):
-    return {path.name: path.read_bytes() for path in (pytester.path / "ulprit_goldens").rglob("*") if path.is_file()}
+    return {
+        path.name: path.read_bytes()
+        for path in (pytester.path / "ulprit_goldens").rglob("*")
+        if path.is_file()
+    }
 
 
 def test_a_missing_golden_fails_and_is_not_written(pytester):
     pytester.makepyfile(test_suite=SUITE)
     result = pytester.runpytest()
     result.assert_outcomes(failed=6)
-    result.stdout.fnmatch_lines(["There is no golden at *test_skipped.safetensors. Run pytest --ulprit-update*"])
+    result.stdout.fnmatch_lines(
+        ["There is no golden at *test_skipped.safetensors. Run pytest --ulprit-update*"]
+    )
     assert not goldens(pytester)
 
 
@@ -270,12 +283,16 @@ def test_update_then_judge(suite, monkeypatch):
     result.assert_outcomes(passed=4, failed=1, skipped=1)
     result.stdout.fnmatch_lines(["*CheckError: bug: unlike the golden in output 0*"])
     assert listed(result, "unused") == [] and goldens(suite) == before
-    assert listed(suite.runpytest("--ulprit-update"), "written") == ["TestGroup.test_several+scaled.safetensors"]
+    assert listed(suite.runpytest("--ulprit-update"), "written") == [
+        "TestGroup.test_several+scaled.safetensors"
+    ]
 
 
 def test_unused_goldens_are_listed_and_kept(suite):
     before = goldens(suite)
-    suite.makepyfile(test_suite=SUITE.replace("test_skipped", "helper").replace('ulprit_golden(X + 2, name="last")', ""))
+    suite.makepyfile(
+        test_suite=SUITE.replace("test_skipped", "helper").replace('ulprit_golden(X + 2, name="last")', "")
+    )
     last = "TestGroup.test_several+last.safetensors"
     assert listed(suite.runpytest(), "unused") == [last, "test_skipped.safetensors"]
     for selection in (["-k", "several"], ["test_suite.py::TestGroup"]):
@@ -293,7 +310,11 @@ def test_under_xdist(suite):
     result = suite.runpytest_subprocess("-n2", "--ulprit-update")
     result.assert_outcomes(passed=6)
     assert sorted(listed(result, "written")) == sorted(written := goldens(suite)) == sorted(serial)
-    suite.makepyfile(test_suite=SUITE.replace("test_skipped", "helper").replace("class Test", "@pytest.mark.xdist_group('g')\nclass Test"))
+    suite.makepyfile(
+        test_suite=SUITE.replace("test_skipped", "helper").replace(
+            "class Test", "@pytest.mark.xdist_group('g')\nclass Test"
+        )
+    )
     result = suite.runpytest_subprocess("-n2", "--dist=loadgroup")
     result.assert_outcomes(passed=5)
     assert listed(result, "unused") == ["test_skipped.safetensors"]
@@ -340,7 +361,8 @@ def test_a_small_true_value_is_not_noise_where_the_reference_says_so():
 
 
 @pytest.mark.parametrize(
-    "call", [([],), ("no numbers",), ("[1.5, ..., 2.5]",), ([[1.0], [1.0, 2.0]],), ([1.0], dct, (RAMP,)), ([1j],)]
+    "call",
+    [([],), ("no numbers",), ("[1.5, ..., 2.5]",), ([[1.0], [1.0, 2.0]],), ([1.0], dct, (RAMP,)), ([1j],)],
 )
 def test_the_review_refuses(call):
     with pytest.raises(ulprit.UsageError):

@@ -38,11 +38,12 @@ def _by_columns(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
     known = {
         _words(name) for other in others for name in (other.name, *_headers(other.other_reading or other))
     }
+    known.discard("")
     result = []
     for tensor in tensors:
         table = tensor.other_reading or tensor
         names = _headers(table)
-        if names and 2 * sum(_words(name) in known for name in names) > len(names):
+        if names and 2 * sum(_words(name) in known for name in names) > sum(map(bool, names)):
             result += [_column(table, name, index) for index, name in enumerate(names) if name]
         else:
             result.append(tensor)

@@ -24,25 +24,27 @@ _ESTIMATE = (
 )
 
 
-def _of_numbers(value: Any) -> Array:
+def _of_numbers(value: Any, storing: bool) -> Array:
     array = np.asarray(value)
-    # Python's floats most often come from `.item()` or `.tolist()` of float32, whose short ones say nothing.
-    if array.dtype == np.float64:
+    # Python's floats most often come from `.item()` or `.tolist()` of float32.
+    if storing and array.dtype == np.float64:
         with np.errstate(over="ignore"):
             narrow = array.astype(np.float32)
         array = narrow if np.array_equal(narrow, array, equal_nan=True) else array
     return _arrays.as_array(array)
 
 
-def _named(value: Any) -> dict[str, Array]:
+def _named(value: Any, storing: bool) -> dict[str, Array]:
     leaves = list(_trees.leaves(value))
     if isinstance(value, (list, tuple)) and leaves and all(type(leaf) in (int, float) for _, leaf in leaves):
         try:
-            return {_trees.label("output", ()): _of_numbers(value)}
+            return {_trees.label("output", ()): _of_numbers(value, storing)}
         except ValueError:
             raise UsageError("These nested lists of numbers do not form an array.") from None
     named = {
-        _trees.label("output", path): _of_numbers(leaf) if type(leaf) is float else _arrays.as_array(leaf)
+        _trees.label("output", path): _of_numbers(leaf, storing)
+        if type(leaf) is float
+        else _arrays.as_array(leaf)
         for path, leaf in leaves
         if leaf is not None
     }
@@ -53,7 +55,14 @@ def _named(value: Any) -> dict[str, Array]:
 
 def _output(name: str, golden: Array, got: Array | None, tolerance: tuple[float, float] | None) -> Output:
     def output(verdict: Verdict, *reasons: str, **details: Any) -> Output:
-        return Output(name=name, dtype=golden.dtype_name, shape=golden.shape, verdict=verdict, reasons=reasons, **details)
+        return Output(
+            name=name,
+            dtype=golden.dtype_name,
+            shape=golden.shape,
+            verdict=verdict,
+            reasons=reasons,
+            **details,
+        )
 
     if got is None:
         return output(Verdict.BUG, "The golden has it, and the test no longer gives it.")
@@ -67,24 +76,32 @@ def _output(name: str, golden: Array, got: Array | None, tolerance: tuple[float,
     element = found.worst and Element(
         index=found.worst.index, got=found.worst.a, exact=found.worst.b, allowed=found.worst.allowed
     )
-    count = f"{found.outside:,} of {results.count(math.prod(golden.bits.shape), 'value')} differ from the golden."
+    count = (
+        f"{found.outside:,} of {results.count(math.prod(golden.bits.shape), 'value')} differ from the golden."
+    )
     notes = (note.replace("first side", "output").replace("second side", "golden") for note in found.notes)
     return output(found.verdict, *[count] * bool(found.outside), *notes, outside=found.outside, worst=element)
 
 
 class Arrays:
     def __init__(self, value: Any, tolerance: tuple[float, float] | None) -> None:
-        self._arrays, self._tolerance = _named(value), tolerance
+        self._value, self._arrays, self._tolerance = value, _named(value, storing=False), tolerance
 
     def store(self, path: Path) -> bool:
-        return files.store(path, self._arrays, {"subject": _SUBJECT})
+        return files.store(path, _named(self._value, storing=True), {"subject": _SUBJECT})
 
     def judge(self, path: Path) -> tuple[Report, bool]:
         stored = files.load(path, _SUBJECT)
         goldens = sorted(stored.arrays.items())
         outputs = [_output(name, golden, self._arrays.get(name), self._tolerance) for name, golden in goldens]
         outputs += [
-            Output(name=name, dtype=new.dtype_name, shape=new.shape, verdict=Verdict.BUG, reasons=("The golden lacks it.",))
+            Output(
+                name=name,
+                dtype=new.dtype_name,
+                shape=new.shape,
+                verdict=Verdict.BUG,
+                reasons=("The golden lacks it.",),
+            )
             for name, new in self._arrays.items()
             if name not in stored.arrays
         ]

@@ -26,4 +26,6 @@ def describe() -> dict[str, str]:
 
 
 def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    return [f"{key} {value} is now {now[key]}" for key, value in before.items() if now.get(key, value) != value]
+    return [
+        f"{key} {value} is now {now[key]}" for key, value in before.items() if now.get(key, value) != value
+    ]

@@ -51,5 +51,8 @@ def annotated(report: Report, path: Path, stored: Stored) -> Report:
         return report
     changes = environment.changes(stored.metadata["environment"], environment.describe())
     since = f"Since it was written, {', '.join(changes)}." if changes else "The environment is as it was."
-    notes = (f"The golden is {path}. {since}", "If the answer is meant to change, run pytest --ulprit-update.")
+    notes = (
+        f"The golden is {path}. {since}",
+        "If the answer is meant to change, run pytest --ulprit-update.",
+    )
     return replace(report, notes=(*report.notes, *notes))

@@ -45,11 +45,15 @@ def _like(given: Any, stored: Array) -> Any:
     if _arrays.is_torch(given):
         values = _arrays.to_torch(stored).to(given.device)
         if given.layout is not torch.strided:
-            blocks = given.values().shape[1:3] if given.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
+            blocks = (
+                given.values().shape[1:3] if given.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
+            )
             return values.to_sparse(layout=given.layout, blocksize=blocks)
         # Where a stride is zero the stored values may no longer be equal, so they keep their own layout.
         if 0 not in given.stride():
-            values = torch.empty_strided(given.shape, given.stride(), dtype=given.dtype, device=given.device).copy_(values)
+            values = torch.empty_strided(
+                given.shape, given.stride(), dtype=given.dtype, device=given.device
+            ).copy_(values)
         return values.requires_grad_(given.requires_grad)
     copy = np.empty_like(np.asarray(given))
     _arrays.as_array(copy).bits[...] = stored.bits
@@ -80,13 +84,18 @@ class Function:
         others: dict[str, Any] = {}
         for name, given in arrays_of(self._call).items():
             array = _arrays.as_array(given)
-            if name not in stored or (stored[name].dtype_name, stored[name].shape) != (array.dtype_name, array.shape):
+            if name not in stored or (stored[name].dtype_name, stored[name].shape) != (
+                array.dtype_name,
+                array.shape,
+            ):
                 raise UsageError(f"the golden is damaged: it does not hold {name}.")
             if not np.array_equal(array.bits, stored[name].bits):
                 others[name] = _like(given, stored[name])
         if not others:
             return None
-        names = iter([_trees.label("argument", path) for part in self._call for path, _ in _trees.leaves(part)])
+        names = iter(
+            [_trees.label("argument", path) for part in self._call for path, _ in _trees.leaves(part)]
+        )
         call: Call = _trees.transform(lambda value: others.get(next(names), value), self._call)
         return call
 
@@ -95,9 +104,13 @@ class Function:
         before = stored.metadata["signature"]
         for name in (*before, *self._signature):
             if (then := before.get(name, "absent")) != (now := self._signature.get(name, "absent")):
-                raise UsageError(f"{path} is out of date: {name} was ({then}) and is now ({now}). {files.UPDATE}")
+                raise UsageError(
+                    f"{path} is out of date: {name} was ({then}) and is now ({now}). {files.UPDATE}"
+                )
         arrays = {
-            name.removeprefix(_BUDGET): array.bits.view(np.float64) if array.dtype_name == "float64" else array.bits
+            name.removeprefix(_BUDGET): array.bits.view(np.float64)
+            if array.dtype_name == "float64"
+            else array.bits
             for name, array in stored.arrays.items()
             if name.startswith(_BUDGET)
         }

@@ -85,7 +85,9 @@ def _read(golden: Any) -> _Typed:
         # The shortest digits that give a value back are the ones that were typed.
         kind = {"float64": np.float64, "float16": np.float16}.get(array.format.name, np.float32)
         values = array.values()
-        tensor = Numbers(1, (str(kind(value)) for value in values.flat)).tensor("", values.shape, by_library=True)
+        tensor = Numbers(1, (str(kind(value)) for value in values.flat)).tensor(
+            "", values.shape, by_library=True
+        )
         dtype = array.dtype_name if _arrays.is_array(golden) else None
     assert tensor.printed is not None
     if tensor.load().complex or (dtype or "").startswith("complex"):
@@ -95,7 +97,9 @@ def _read(golden: Any) -> _Typed:
     return _Typed(tensor.load().values(), tensor.printed.slack, dtype)
 
 
-def _derived(shape: tuple[int, ...], reference: Any, *call: Any, **options: Any) -> tuple[Floats, Floats, str] | str:
+def _derived(
+    shape: tuple[int, ...], reference: Any, *call: Any, **options: Any
+) -> tuple[Floats, Floats, str] | str:
     """The truth, how far from it an honest output can be, and its dtype; or why they are not known."""
     from ulprit import _check
 
@@ -106,7 +110,9 @@ def _derived(shape: tuple[int, ...], reference: Any, *call: Any, **options: Any)
     outputs = budget._numeric
     if len(outputs) != 1 or outputs[0].flat_shape != shape:
         given = ", ".join(text.shape_text(output.shape) for output in outputs) or "nothing"
-        raise UsageError(f"The reference must give one array shaped {text.shape_text(shape)}, but gives {given}.")
+        raise UsageError(
+            f"The reference must give one array shaped {text.shape_text(shape)}, but gives {given}."
+        )
     allowance = budget._stages[-1][0]
     if allowance.format.name == "float64":
         return "float64 cannot be the truth for a float64 function"
@@ -160,7 +166,11 @@ def review_golden(
     if reference is None and (len(args) or kwargs or contract):
         raise UsageError("args, kwargs and contract go with a reference.")
     values, size = typed.values, np.abs(typed.values)
-    found = None if reference is None else _derived(values.shape, reference, args, kwargs, contract=contract, seed=seed)
+    found = (
+        None
+        if reference is None
+        else _derived(values.shape, reference, args, kwargs, contract=contract, seed=seed)
+    )
     notes = []
     with np.errstate(invalid="ignore"):
         if isinstance(found, tuple):
@@ -176,26 +186,35 @@ def review_golden(
             bound = noise.estimate(format, noise.scale(values.ravel())).near
             wrong, around_zero = np.zeros(values.shape, bool), (size <= bound.atol) & format.is_float
             needed = typed.slack + bound.allowed(size)
-            notes.append(f"With no budget from a reference, this is an estimate from {format} and the golden's scale.")
+            notes.append(
+                f"With no budget from a reference, this is an estimate from {format} and the golden's scale."
+            )
         judged = np.isfinite(values) & np.isfinite(needed)
         fragile = _indices(judged & (needed > stated[1] + stated[0] * size)) if stated else ()
     sound = _sound(size[judged], needed[judged])
     noisy, mistaken = _indices(around_zero & (values != 0)), _indices(wrong)
     notes.insert(0, f"A sound tolerance is rtol={sound[0]:g}, atol={sound[1]:g}.")
     if noisy:
-        notes.insert(0, f"Noise around zero: {_entries(noisy)}. Another build may give any sign there; write 0.")
+        notes.insert(
+            0, f"Noise around zero: {_entries(noisy)}. Another build may give any sign there; write 0."
+        )
     if isinstance(found, tuple) and (unbounded := _indices(np.isinf(allowed))):
         found = f"nothing bounds the rounding of {_entries(unbounded)}"
     if mistaken:
         verdict, summary = Verdict.BUG, f"the golden is not the reference's answer at {_entries(mistaken)}"
-        notes.insert(0, f"At {_entries(mistaken[:1])} it has {values[mistaken[0]]:.9g} for {truth[mistaken[0]]:.9g}.")
+        notes.insert(
+            0, f"At {_entries(mistaken[:1])} it has {values[mistaken[0]]:.9g} for {truth[mistaken[0]]:.9g}."
+        )
     elif isinstance(found, str):
         verdict, summary = Verdict.INCONCLUSIVE, found
     elif stated and fragile:
         verdict = Verdict.BUG
         summary = f"an honest build can fail rtol={stated[0]:g}, atol={stated[1]:g} at {_entries(fragile)}"
     else:
-        verdict, summary = Verdict.ROUNDING, f"the golden is usable with {'its' if stated else 'a sound'} tolerance"
+        verdict, summary = (
+            Verdict.ROUNDING,
+            f"the golden is usable with {'its' if stated else 'a sound'} tolerance",
+        )
     return Review(
         verdict=verdict,
         summary=summary,

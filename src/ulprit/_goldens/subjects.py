@@ -37,12 +37,16 @@ def of(
 ) -> Subject:
     if not callable(value):
         if any(option is not None for option in (args, kwargs, reference, contract)):
-            raise UsageError("args, kwargs, reference and contract go with a function, not with a bare array.")
+            raise UsageError(
+                "args, kwargs, reference and contract go with a function, not with a bare array."
+            )
         from ulprit._goldens.arrays import Arrays
 
         return Arrays(value, tolerance(rtol, atol))
     if tolerance(rtol, atol) is not None:
-        raise UsageError("A function's tolerance is derived, so it takes no rtol or atol. Widen it with contract=.")
+        raise UsageError(
+            "A function's tolerance is derived, so it takes no rtol or atol. Widen it with contract=."
+        )
     from ulprit._goldens.functions import Function
 
     return Function(value, () if args is None else args, kwargs, reference, contract, seed)

@@ -88,7 +88,9 @@ class _Fixture:
         if self._item.config.getoption("ulprit_update"):
             use["written"] = subject.store(path)
         elif not path.exists():
-            pytest.fail(f"There is no golden at {path}. Run pytest --ulprit-update to write it.", pytrace=False)
+            pytest.fail(
+                f"There is no golden at {path}. Run pytest --ulprit-update to write it.", pytrace=False
+            )
         report, use["other_inputs"] = subject.judge(path)
         return deliver(report, raise_exception=True)
 
@@ -131,7 +133,9 @@ class _Ledger:
     def _ran_every_test(self, reporter: pytest.TerminalReporter, status: int) -> bool:
         option = self._config.getoption
         chosen = any(option(name, None) for name in ("keyword", "markexpr", "deselect", "lf", "stepwise"))
-        stopped = status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or (status and option("maxfail"))
+        stopped = status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or (
+            status and option("maxfail")
+        )
         named = any("::" in argument for argument in self._config.args)
         return not (chosen or stopped or named or reporter.stats.get("deselected"))
 
@@ -139,7 +143,9 @@ class _Ledger:
         unused = set()
         for module in self._modules.values():
             for path in _folder(module.path).glob(f"*{_SUFFIX}"):
-                if path.name not in module.uses and module.passed.get(path.stem.partition("+")[0], every_test):
+                if path.name not in module.uses and module.passed.get(
+                    path.stem.partition("+")[0], every_test
+                ):
                     unused.add(path)
         for parent in {module.path.parent for module in self._modules.values()}:
             orphans = parent.glob(f"{FOLDER}/*/*{_SUFFIX}")
@@ -147,7 +153,9 @@ class _Ledger:
         return sorted(unused)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter, exitstatus: int) -> None:
-        uses = sorted((_folder(m.path) / file, use) for m in self._modules.values() for file, use in m.uses.items())
+        uses = sorted(
+            (_folder(m.path) / file, use) for m in self._modules.values() for file, use in m.uses.items()
+        )
         groups = {
             "written": [path for path, use in uses if use.get("written")],
             "judged on its stored inputs, which differ from the test's": [
@@ -160,7 +168,9 @@ class _Ledger:
         here = self._config.invocation_params.dir
         for label, paths in groups.items():
             for path in paths:
-                terminalreporter.line(f"{label}: {path.relative_to(here) if path.is_relative_to(here) else path}")
+                terminalreporter.line(
+                    f"{label}: {path.relative_to(here) if path.is_relative_to(here) else path}"
+                )
 
 
 def install(config: pytest.Config) -> None:

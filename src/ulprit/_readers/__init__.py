@@ -33,13 +33,24 @@ def read(path: Path, hints: Hints) -> Contents:
     """The tensors of a file, of a shard index, or of a folder of such files."""
     if path.is_dir():
         contents = _folder(path, hints)
-    elif path.name.endswith(".index.json"):
+    elif _is_index(path):
         contents = _shards(path, hints)
     else:
         contents = _file(path, hints)
     if not contents.tensors:
         raise UsageError(" ".join([f"{path}: it holds no tensors.", *contents.notes]))
     return Contents(model.numbered(contents.tensors), contents.notes, model.numbered(contents.asides))
+
+
+def _is_index(path: Path) -> bool:
+    """Read as plain JSON, two indexes would be compared by their metadata, and pass."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_SNIFF)
+    return path.name.lower().endswith(".index.json") or (
+        b"{" in start[:8] and b'"weight_map":' in start and _is_text(start)
+    )
 
 
 def _spooled(pipe: Path) -> Path:

@@ -69,6 +69,10 @@ def _tensor(
     return numbers.Numbers(1, cells).tensor(name, shape, dtype=dtype, bracketed=True, notes=notes)
 
 
+def _is_record(value: object) -> bool:
+    return isinstance(value, dict) and not any(isinstance(field, (list, dict)) for field in value.values())
+
+
 def tensors(value: Any, decimal: str | None, path: tuple[str, ...] = ()) -> Iterator[model.Tensor]:
     if len(path) > model.MAX_DEPTH:
         raise UsageError(_TOO_DEEP)
@@ -99,11 +103,9 @@ def tensors(value: Any, decimal: str | None, path: tuple[str, ...] = ()) -> Iter
     elif grid := _grid(value):
         if tensor := _tensor(name, *grid, None, decimal):
             yield tensor
-    elif all(isinstance(item, dict) and item.keys() == value[0].keys() for item in value) and not any(
-        isinstance(field, (list, dict)) for item in value for field in item.values()
-    ):
-        for key in value[0]:
-            yield from tensors([item[key] for item in value], decimal, (*path, key))
+    elif all(map(_is_record, value)):
+        for key in dict.fromkeys(key for item in value for key in item):
+            yield from tensors([item[key] for item in value if key in item], decimal, (*path, key))
     else:
         for index, item in enumerate(value):
             yield from tensors(item, decimal, (*path, str(index)))

@@ -189,6 +189,8 @@ def header(text: str, rows: Sequence[Row]) -> list[str]:
     elif len(names) == len(first.cells) - 1 and (0 in first.words or _counts([r.cells[0] for r in rows])):
         names.insert(0, "")
     fits = len(names) == len(first.cells) > 1 and not text.endswith(":")
+    # A spreadsheet pads a title with empty cells.
+    fits = fits and all(name or i in first.words for i, name in enumerate(names) if i)
     return names if fits and all(re.search(r"\w", name) for name in names if name) else []
 
 
