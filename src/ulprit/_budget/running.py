@@ -10,7 +10,7 @@ from ulprit import _trees
 from ulprit._budget.budget import Budget, Judgement
 from ulprit._results.report import Report
 from ulprit._results.verdict import Verdict
-from ulprit._shadow.inputs import Call, arrays_of
+from ulprit._shadow.inputs import Call, Inputs, arrays_of
 from ulprit._shadow.program import keeping_random_state, same_bits
 
 
@@ -34,9 +34,13 @@ def call_kernel(kernel: Callable[..., Any], call: Call) -> Any:
         return kernel(*call[0], **call[1])
 
 
-def run_kernel(kernel: Callable[..., Any], budget: Budget, pictures: bool = True) -> Judgement:
-    assert budget._program is not None
-    inputs = budget._program.inputs
+def run_kernel(
+    kernel: Callable[..., Any], budget: Budget, pictures: bool = True, inputs: Inputs | None = None
+) -> Judgement:
+    """`inputs` are for a restored budget, which has none of its own."""
+    if inputs is None:
+        assert budget._program is not None
+        inputs = budget._program.inputs
     call = inputs.for_kernel()
     output, after = call_kernel(kernel, call), arrays_of(call)
     allowed = {item.name for item in budget._expected}

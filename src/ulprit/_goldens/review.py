@@ -36,7 +36,7 @@ class Review:
     noise: Indices
     """The entries that hold rounding noise, where the answer cannot be told from zero."""
     wrong: Indices
-    """With a reference: the entries that are further from its exact value than their digits and rounding explain."""
+    """With a reference: the entries further from its exact value than their digits and rounding explain."""
     fragile: Indices
     """With a tolerance: the entries at which an honest build can fail it."""
     rtol: float
