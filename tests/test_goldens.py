@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -73,6 +74,29 @@ def test_a_file_of_format_version_1_is_still_read():
         assert file.get_tensor("argument 0").tolist() == RAMP.tolist()
         np.testing.assert_allclose(file.get_tensor("budget.truth.0"), EXACT, atol=1e-6)
     assert_tells_builds_from_bugs(lambda output: subject(lambda x: output, (RAMP,)).judge(VERSION_1)[0])
+
+
+def test_a_golden_holds_under_another_instruction_set(tmp_path):
+    script = (
+        "import sys, pathlib, torch, test_goldens as t; x = torch.linspace(-3, 5, 4096).reshape(8, 512).sin();"
+        "f = lambda x: torch.nn.functional.layer_norm(x, (512,)).softmax(-1);"
+        "print(t.subject(f, (x,)).store(pathlib.Path(sys.argv[1])))"
+    )
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": "default", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script, path := tmp_path / "golden"], env=environment, check=True)
+
+    def judge(eps):
+        def function(x):
+            return torch.nn.functional.layer_norm(x, (512,), eps=eps).softmax(-1)
+
+        return subject(function, (torch.empty(8, 512),)).judge(path)[0].verdict
+
+    assert (judge(1e-5), judge(1e-4)) == ("rounding", "bug")
+
+
+def test_outputs_whose_keys_json_cannot_hold(path):
+    with pytest.raises(ulprit.UsageError, match="str or int"):
+        subject(lambda x: {(1, 2): x}, (RAMP,)).store(path)
 
 
 def test_the_same_golden_has_the_same_bytes(path, tmp_path):
@@ -157,7 +181,7 @@ def test_a_failure_names_what_changed_around_it(path, monkeypatch):
     [
         ((RAMP.half(), 2), {}, r"argument 0 was \(float32, 8\) and is now \(float16, 8\)"),
         ((RAMP, 3), {}, r"argument 1 was \(2\) and is now \(3\)"),
-        ((RAMP,), {}, "argument 1 .* absent"),
+        ((RAMP,), {}, r"argument 1 .* \(absent\)"),
         ((RAMP, 2), {"contract": ulprit.Contract(tf32=True)}, "the contract was"),
     ],
 )
@@ -300,7 +324,7 @@ def test_unused_goldens_are_listed_and_kept(suite):
     suite.makepyfile(test_suite="def test_plain(): pass")
     assert len(listed(suite.runpytest("--ulprit-update"), "unused")) == 9
     (suite.path / "test_suite.py").rename(suite.path / "test_renamed.py")
-    assert len(listed(suite.runpytest(), "unused")) == 9
+    assert len(listed(suite.runpytest("--ulprit-update"), "unused")) == 9
     assert goldens(suite) == before
 
 

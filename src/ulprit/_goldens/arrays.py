@@ -1,6 +1,5 @@
 """A golden of bare arrays. With no mathematics to go by, it is judged as `ulprit diff` judges two files."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +7,11 @@ import numpy as np
 
 from ulprit import _arrays, _diff, _trees
 from ulprit._arrays import Array
-from ulprit._diff import results
-from ulprit._diff.results import TensorDiff
 from ulprit._errors import UsageError
 from ulprit._goldens import files
 from ulprit._readers import model
 from ulprit._results import text
-from ulprit._results.report import Element, Output, Report
+from ulprit._results.report import Output, Report
 from ulprit._results.verdict import Verdict, worst
 
 _SUBJECT = "array"
@@ -70,17 +67,12 @@ def _output(name: str, golden: Array, got: Array | None, tolerance: tuple[float,
     wider = got.format.is_float and golden.format.is_float and got.format.precision > golden.format.precision
     if got.format != golden.format and not wider:
         return output(Verdict.BUG, f"It is now {got.dtype_name}.")
-    found: TensorDiff = _diff.diff_tensors(model.held(name, got), model.held(name, golden), tolerance)
+    found = _diff.diff_tensors(model.held(name, got), model.held(name, golden), tolerance)
     if found.verdict == Verdict.ROUNDING:
         return output(found.verdict)
-    element = found.worst and Element(
-        index=found.worst.index, got=found.worst.a, exact=found.worst.b, allowed=found.worst.allowed
-    )
-    count = (
-        f"{found.outside:,} of {results.count(math.prod(golden.bits.shape), 'value')} differ from the golden."
-    )
-    notes = (note.replace("first side", "output").replace("second side", "golden") for note in found.notes)
-    return output(found.verdict, *[count] * bool(found.outside), *notes, outside=found.outside, worst=element)
+    # No `worst`: its `exact` would claim for the golden what a bare array does not have.
+    lines = (line.replace("first side", "output").replace("second side", "golden") for line in found.lines())
+    return output(found.verdict, *lines, outside=found.outside)
 
 
 class Arrays:

@@ -45,10 +45,7 @@ def _like(given: Any, stored: Array) -> Any:
     if _arrays.is_torch(given):
         values = _arrays.to_torch(stored).to(given.device)
         if given.layout is not torch.strided:
-            blocks = (
-                given.values().shape[1:3] if given.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
-            )
-            return values.to_sparse(layout=given.layout, blocksize=blocks)
+            return values.to_sparse(layout=given.layout)
         # Where a stride is zero the stored values may no longer be equal, so they keep their own layout.
         if 0 not in given.stride():
             values = torch.empty_strided(
@@ -75,13 +72,17 @@ class Function:
         if budget._obstacle is not None:
             summary = f"the reference {budget._obstacle}"
             raise CheckError(Report(verdict=Verdict.INCONCLUSIVE, summary=summary, notes=(_NO_BUDGET,)))
+        for item in budget._expected:
+            if not all(type(key) in (str, int) for key in item.path or ()):
+                raise UsageError(f"{item.name} cannot be stored: the keys of outputs must be str or int.")
         arrays, data = budget._export()
         named = {**arrays_of(self._call), **{_BUDGET + name: array for name, array in arrays.items()}}
         return files.store(path, named, {"subject": _SUBJECT, "signature": self._signature, "budget": data})
 
     def _with_stored_inputs(self, stored: dict[str, Array]) -> Call | None:
         """None if the given inputs are the stored ones."""
-        others: dict[str, Any] = {}
+        others: dict[int, Any] = {}
+        firsts: dict[int, str] = {}
         for name, given in arrays_of(self._call).items():
             array = _arrays.as_array(given)
             if name not in stored or (stored[name].dtype_name, stored[name].shape) != (
@@ -89,14 +90,14 @@ class Function:
                 array.shape,
             ):
                 raise UsageError(f"the golden is damaged: it does not hold {name}.")
+            first = firsts.setdefault(id(given), name)
+            if not np.array_equal(stored[first].bits, stored[name].bits):
+                raise UsageError(f"{first} and {name} were different arrays and are now one. {files.UPDATE}")
             if not np.array_equal(array.bits, stored[name].bits):
-                others[name] = _like(given, stored[name])
+                others[id(given)] = _like(given, stored[name])
         if not others:
             return None
-        names = iter(
-            [_trees.label("argument", path) for part in self._call for path, _ in _trees.leaves(part)]
-        )
-        call: Call = _trees.transform(lambda value: others.get(next(names), value), self._call)
+        call: Call = _trees.transform(lambda value: others.get(id(value), value), self._call)
         return call
 
     def judge(self, path: Path) -> tuple[Report, bool]:

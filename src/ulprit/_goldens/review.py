@@ -180,7 +180,11 @@ def review_golden(
             distance = np.where(same, 0, np.abs(values - truth))
             wrong = ~(distance <= typed.slack + allowed) | (~same & ~np.isfinite(values))
             around_zero = (np.abs(truth) <= allowed) & np.isfinite(allowed) & ~wrong
-            needed = np.where(wrong, typed.slack, distance) + allowed
+            # The tolerance must still hold once the noise is replaced by zeros.
+            needed = (
+                np.maximum(np.where(wrong, typed.slack, distance), np.where(around_zero, np.abs(truth), 0))
+                + allowed
+            )
         else:
             format = formats.get(dtype or typed.dtype or "float32")
             bound = noise.estimate(format, noise.scale(values.ravel())).near
