@@ -1,0 +1,36 @@
+"""The dtypes and sizes that an op states."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ulprit import _tolerances
+from ulprit._errors import UsageError
+
+DEFAULT_DTYPES = ("float16", "bfloat16", "float32")
+
+Sizes = Mapping[str, Any]
+
+
+def dtype_names(dtypes: object) -> tuple[str, ...]:
+    if dtypes is None:
+        return DEFAULT_DTYPES
+    listed = list(dtypes) if isinstance(dtypes, Iterable) and not isinstance(dtypes, str) else []
+    if not listed:
+        raise UsageError(
+            f"dtypes must list at least one dtype, not {dtypes!r}. Write:\n\n    dtypes=[torch.bfloat16]"
+        )
+    # A set of dtypes has another order in each process, and xdist needs the same tests in the same order.
+    names = dict.fromkeys(map(_tolerances.row_name, listed))
+    return tuple(sorted(names) if isinstance(dtypes, (set, frozenset)) else names)
+
+
+def size_list(sizes: object) -> tuple[Sizes, ...] | None:
+    if sizes is None:
+        return None
+    listed = list(sizes) if isinstance(sizes, Iterable) else []
+    if not listed or not all(isinstance(entry, Mapping) and "dtype" not in entry for entry in listed):
+        raise UsageError(
+            f"sizes must list the input generator's arguments other than dtype, not {sizes!r}. Write:\n\n"
+            '    sizes=[{"num_tokens": 1, "hidden_size": 4096}, {"num_tokens": 33, "hidden_size": 769}]'
+        )
+    return tuple(dict(entry) for entry in listed)
