@@ -63,6 +63,8 @@ class Suite:
     mode: Mode
     cases: tuple[Case, ...]
     overrides: tuple[Override, ...] = ()
+    complete: bool = True
+    """False where the run was cut short, or a test module could not be collected."""
 
     @property
     def untested(self) -> tuple[str, ...]:
@@ -72,7 +74,7 @@ class Suite:
 
     @property
     def verdict(self) -> Verdict:
-        doubt = bool(self.untested) or any(case.error for case in self.cases)
+        doubt = bool(self.untested) or not self.complete or any(case.error for case in self.cases)
         judged = [case.verdict for case in self.cases if case.verdict is not None]
         return worst(judged + [Verdict.INCONCLUSIVE] * doubt)
 
@@ -82,7 +84,7 @@ class Suite:
         order = ("bug", "inconclusive", "error", "rounding", "skipped")
         counts = ", ".join(f"{statuses.count(status)} {status}" for status in order if status in statuses)
         untested = f"; {NOTHING_RAN} for {', '.join(self.untested)}" if self.untested else ""
-        return (counts or NOTHING_RAN) + untested
+        return (counts or NOTHING_RAN) + untested + ("" if self.complete else "; the run is incomplete")
 
     @property
     def dtypes(self) -> tuple[str, ...]:

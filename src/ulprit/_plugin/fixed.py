@@ -1,0 +1,73 @@
+"""A provider against native under the op's fixed tolerances, as vLLM tests it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ulprit import _arrays, _compare, _trees
+from ulprit._budget import findings
+from ulprit._plugin.trials import Trial, run_on_copies
+from ulprit._results import text
+from ulprit._results.report import Output, Report
+from ulprit._results.verdict import Verdict
+
+Row = Mapping[str, float]
+_EXACT = {"atol": 0.0, "rtol": 0.0}
+
+
+def tolerance(op: Any, dtype: str) -> Row:
+    try:
+        row: Row = op.get_tolerance(_arrays.torch_dtype(dtype))
+    except ValueError:
+        if _arrays.describe(dtype)[0].is_float:
+            raise
+        return _EXACT
+    return row
+
+
+def _named(result: Any, changed: dict[str, Any]) -> dict[str, Any]:
+    return {_trees.label("output", path): value for path, value in _trees.leaves(result)} | changed
+
+
+def _output(op: Any, name: str, got: Any, wanted: Any) -> Output:
+    if not (_arrays.is_array(wanted) or isinstance(wanted, (int, float, complex))):
+        same = not _arrays.is_array(got) and got == wanted
+        reasons = () if same else (f"It is {got!r}, but native gives {wanted!r}.",)
+        verdict = Verdict.ROUNDING if same else Verdict.BUG
+        return Output(name=name, dtype=type(wanted).__name__, shape=(), verdict=verdict, reasons=reasons)
+    expected = _arrays.as_array(wanted)
+    row = tolerance(op, expected.dtype_name)
+    found = _compare.compare(got, wanted, atol=row["atol"], rtol=row["rtol"])
+    heat_map: tuple[tuple[float, ...], ...] = ()
+    if found.mismatches:
+        ours, theirs = _arrays.as_array(got).values(), expected.values()
+        with np.errstate(all="ignore"):
+            ratios = np.abs(ours - theirs) / (row["atol"] + row["rtol"] * np.abs(theirs))
+        ratios = np.where(ours == theirs, 0, np.where(np.isnan(ratios), np.inf, ratios))
+        heat_map = findings._heat_map(ratios, ratios.shape)
+    return Output(
+        name=name,
+        dtype=expected.dtype_name,
+        shape=expected.shape,
+        verdict=Verdict.ROUNDING if found.ok else Verdict.BUG,
+        reasons=() if found.ok else tuple(line.strip() for line in str(found).splitlines() if line.strip()),
+        outside=found.mismatches,
+        heat_map=heat_map,
+        ulp_histogram=found.failures[0].ulp_histogram if found.failures else (),
+    )
+
+
+def compare(op: Any, kernel: Callable[..., Any], trial: Trial) -> Report:
+    got, wanted = _named(*run_on_copies(kernel, trial.args)), _named(*trial.native_run)
+    if got.keys() != wanted.keys():
+        ours, theirs = (", ".join(side) or "nothing" for side in (got, wanted))
+        return Report(verdict=Verdict.BUG, summary=f"the provider writes {ours}, but native writes {theirs}")
+    outputs = [_output(op, name, got[name], value) for name, value in wanted.items()]
+    failed = tuple(output for output in outputs if output.verdict != Verdict.ROUNDING)
+    if failed:
+        summary = f"outside the fixed tolerance in {', '.join(map(text.title, failed))}"
+        return Report(verdict=Verdict.BUG, summary=summary, outputs=failed)
+    if all(value is None for value in wanted.values()):
+        return Report(verdict=Verdict.INCONCLUSIVE, summary="native gives no numbers and changes no argument")
+    return Report(verdict=Verdict.ROUNDING, summary="within the fixed tolerances of native")

@@ -1,0 +1,60 @@
+"""An op's inputs at one size, with the budget that its providers share."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from ulprit import _arrays, _check, _trees
+from ulprit._budget import Budget
+from ulprit._errors import DeclinedError
+from ulprit._plugin.inputs import Inputs, Size
+from ulprit._shadow.inputs import Inputs as Arguments
+from ulprit._shadow.inputs import arrays_of
+from ulprit._shadow.program import same_bits
+
+
+def run_on_copies(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, dict[str, Any]]:
+    """The function's result, and the arguments that it changed, by name."""
+    call = Arguments(args).call
+    result, before = function(*call[0]), arrays_of((args, {}))
+    return result, {name: now for name, now in arrays_of(call).items() if not same_bits(now, before[name])}
+
+
+class Trial:
+    def __init__(self, inputs: Inputs, size: Size) -> None:
+        self.inputs, self.size = inputs, size
+        self.args = inputs.generate(size.values)
+
+    @cached_property
+    def budget(self) -> Budget:
+        inputs = self.inputs
+        return _check.budget(inputs.native, self.args, contract=inputs.contract, seed=inputs.seed)
+
+    @cached_property
+    def native_run(self) -> tuple[Any, dict[str, Any]]:
+        return run_on_copies(self.inputs.native, self.args)
+
+
+def as_kernel(op: Any, impl: Any, trial: Trial) -> Callable[..., Any]:
+    """The provider, made to decline what it does not support, and to overwrite only copies of what it may."""
+    spare: set[str] = set()
+    if getattr(impl, "inplace", False):
+        allowed = getattr(op, "activation_indices", range(len(trial.args)))
+        names = (
+            _trees.label("argument", path) for path, _ in _trees.leaves(trial.args) if path[0] in allowed
+        )
+        spare = set(names) - set(trial.native_run[1])
+
+    def kernel(*args: Any) -> Any:
+        if not impl.supports_args(*args):
+            raise DeclinedError("supports_args is false")
+        if not spare:
+            return impl.impl_fn(*args)
+        call = Arguments(args).call
+        result, copies = impl.impl_fn(*call[0]), arrays_of(call)
+        for name, given in arrays_of((args, {})).items():
+            if name not in spare and not same_bits(given, copies[name]):
+                (given.data if _arrays.is_torch(given) else given)[...] = copies[name]
+        return result
+
+    return kernel
