@@ -1,0 +1,137 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch._dynamo  # noqa: F401
+
+# Loaded before pytester, which unloads what a test imports.
+import ulprit._check
+
+
+from ulprit._cli import main
+
+SOURCE = """
+import torch, ulprit
+
+loads = print("loading")
+narrow_contract = ulprit.Contract(accumulator="float16")
+
+def reference(x):
+    return x.float().sum(-1).to(x.dtype)
+
+def honest(x):
+    return reference(x.flip(-1))
+
+def narrow(x):
+    return sum(x.unbind(-1))
+
+def no_tail(x):
+    return reference(x[:, : x.shape[1] // 8 * 8])
+
+def no_gradient(x):
+    return reference(x / 2 + x.detach() / 2)
+
+def make(dtype, rows=8, n=256):
+    return (torch.randn(rows, n).to(dtype),)
+
+def make_half(dtype=torch.float16):
+    return make(dtype)
+
+def needs_sizes(dtype, n):
+    return make(dtype, n)
+"""
+
+
+@pytest.fixture
+def check(pytester, capfd):
+    pytester.makepyfile(sums=SOURCE)
+
+    def check(kernel, *args, inputs="sums.py:make"):
+        status = main(["check", kernel, "--reference", "sums.py:reference", "--inputs", inputs, *args])
+        return status, *capfd.readouterr()
+
+    return check
+
+
+def test_an_honest_kernel_passes_in_three_dtypes_and_the_file_runs_once(check):
+    status, out, err = check("sums.py:honest", "--json")
+    result = json.loads(out)
+    assert (status, result["verdict"], err) == (0, "rounding", "loading\n")
+    assert list(result["reports"]) == ["float16", "bfloat16", "float32"]
+
+
+def test_the_worst_dtype_gives_the_verdict(check, pytester):
+    status, out, _ = check("sums:narrow", "--dtype", "fp32", "bf16", "--json", "--html", "page.html")
+    result = json.loads(out)
+    assert (status, result["verdict"], result["dtype"]) == (1, "bug", "bfloat16")
+    assert result["reports"]["float32"]["verdict"] == "rounding"
+    assert "<svg" in (pytester.path / "page.html").read_text(encoding="utf-8")
+    assert check("sums:narrow", "--dtype=fp32,bf16")[1].endswith("\nbug: bfloat16\n")
+
+
+def test_float64_is_inconclusive(check):
+    status, out, _ = check("sums.py:honest", "--dtype", "float64")
+    assert (status, out.split(":")[0]) == (3, "inconclusive")
+
+
+def test_stress_gradients_and_contract(check):
+    pytest.importorskip("ulprit._stress")
+    for kernel, option, without, given in [
+        ("no_tail", ["--stress"], 0, 1),
+        ("no_gradient", ["--gradients"], 0, 1),
+        ("narrow", ["--contract", "sums.py:narrow_contract"], 1, 0),
+    ]:
+        assert check(f"sums.py:{kernel}", "--dtype=half")[0] == without
+        assert check(f"sums.py:{kernel}", "--dtype=half", *option)[0] == given
+
+
+def test_the_seed_fixes_the_inputs_and_the_generator_s_default_the_dtype(check):
+    first, same, other = (
+        check("sums.py:narrow", "--json", f"--seed={n}", inputs="sums.py:make_half")[1] for n in "112"
+    )
+    assert first == same != other
+    assert list(json.loads(first)["reports"]) == ["float16"]
+
+
+def test_files_in_packages_and_files_with_taken_names(check, pytester):
+    pytester.makepyfile(
+        **{"pack/__init__": "", "pack/base": SOURCE, "pack/kernel": "from .base import honest"}
+    )
+    pytester.makepyfile(json="from sums import honest", **{"my-kernel.v2": "from sums import honest"})
+    (pytester.path / "my-kernel.py").rename("my-kernel.v2.py")
+    for target in ("pack/kernel.py:honest", "json.py:honest", "my-kernel.v2.py:honest"):
+        assert check(target, "--dtype=half")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        (["sums.py"], "file.py:name"),
+        (["absent.py:kernel"], "no file absent.py"),
+        (["absent:kernel"], "no module absent"),
+        (["sums.py:absent"], "It has: reference, honest"),
+        (["sums.py:loads"], "not a function"),
+        (["sums.py:honest", "--dtype=float17"], "not a known format"),
+        (["sums.py:honest", "--contract=sums.py:honest"], "must be a ulprit.Contract"),
+        (["sums.py:honest", "--inputs=sums.py:needs_sizes"], "def needs_sizes(dtype, "),
+        (["sums.py:honest", "--html=sums.py"], "Python source"),
+        (["exits.py:kernel"], "sys.exit(0)"),
+        (["broken.py:kernel"], "SyntaxError"),
+    ],
+)
+def test_misuse_exits_with_2(check, pytester, args, said):
+    pytester.makepyfile(exits="import sys\nsys.exit(0)", broken="def")
+    status, out, err = check(*args)
+    assert (status, out) == (2, "")
+    assert said in err
+
+
+def test_what_c_code_prints_stays_out_of_the_json(pytester):
+    pytester.makepyfile(sums=SOURCE + "import ctypes\nctypes.CDLL(None).puts(b'from C')")
+    names = ["sums.py:narrow", "--reference=sums.py:reference", "--inputs=sums.py:make_half"]
+    done = subprocess.run(
+        [sys.executable, "-m", "ulprit", "check", *names, "--json"], capture_output=True, text=True
+    )
+    assert (done.returncode, json.loads(done.stdout)["verdict"]) == (1, "bug")
+    assert "from C" in done.stderr
