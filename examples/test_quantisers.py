@@ -1,0 +1,76 @@
+"""Quantisers with their scales. Providers round differently on the way, so ties and scales move a step."""
+
+import pytest
+import torch
+
+import ulprit
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX, FP4_MAX, FP4_BLOCK = 448.0, 6.0, 16
+SMALLEST_PEAK = 1e-10
+
+
+@ulprit.register_op
+def per_token_fp8_quant(x):
+    scale = x.float().abs().amax(-1, keepdim=True).clamp(min=SMALLEST_PEAK) / FP8_MAX
+    return (x.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale
+
+
+@per_token_fp8_quant.register_input_generator
+def fp8_inputs(dtype, num_tokens=32, hidden_size=1024):
+    return (torch.randn(num_tokens, hidden_size).to(dtype),)
+
+
+per_token_fp8_quant.register_impl(
+    "inductor", supports_args=lambda x: x.dtype == torch.bfloat16 and len(x) > 1
+)(torch.compile(per_token_fp8_quant.impls["native"].impl_fn, dynamic=True))
+
+
+@triton.jit
+def scale_kernel(out, scales, x, n, smallest, largest, BLOCK: tl.constexpr):
+    token, columns = tl.program_id(0), tl.arange(0, BLOCK)
+    row = tl.load(x + token * n + columns, columns < n, 0.0).to(tl.float32)
+    peak = tl.maximum(tl.max(tl.abs(row)), smallest)
+    tl.store(scales + token, peak * (1 / largest))
+    tl.store(out + token * n + columns, tl.clamp(row * (largest / peak), -largest, largest), columns < n)
+
+
+@per_token_fp8_quant.register_impl("triton", supports_args=lambda x: x.is_contiguous())
+def per_token_fp8_quant_triton(x):
+    scaled, scales, (rows, n) = torch.empty(x.shape), torch.empty(len(x), 1), x.shape
+    scale_kernel[(rows,)](scaled, scales, x, n, SMALLEST_PEAK, FP8_MAX, triton.next_power_of_2(n))
+    # The interpreter's own cast to fp8 loses the carry when it rounds up to a power of two.
+    return scaled.to(FP8), scales
+
+
+def to_fp4_grid(x):
+    """The nearest of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with its sign; ties go to the even code."""
+    size = x.abs().clamp(max=FP4_MAX)
+    nearest = torch.where(
+        size < 2, (size * 2).round() / 2, torch.where(size < 4, size.round(), (size / 2).round() * 2)
+    )
+    return nearest.copysign(x)
+
+
+@ulprit.register_op
+def block_fp4_quant(x):
+    """Blocks of 16 fp4 values, held in x's dtype, with an fp8 scale for each."""
+    blocks = x.float().unflatten(-1, (-1, FP4_BLOCK))
+    scale = (blocks.abs().amax(-1, keepdim=True) / FP4_MAX).clamp(2**-9, FP8_MAX).to(FP8)
+    return to_fp4_grid(blocks / scale.float()).flatten(-2).to(x.dtype), scale.squeeze(-1)
+
+
+@block_fp4_quant.register_input_generator
+def fp4_inputs(dtype, num_tokens=32, blocks=64):
+    return (torch.randn(num_tokens, blocks * FP4_BLOCK).to(dtype),)
+
+
+@block_fp4_quant.register_impl("reciprocal")
+def block_fp4_quant_reciprocal(x):
+    """Multiplies by reciprocals, as GPU kernels do."""
+    blocks = x.float().unflatten(-1, (-1, FP4_BLOCK))
+    scale = (blocks.abs().amax(-1, keepdim=True) * (1 / FP4_MAX)).clamp(2**-9, FP8_MAX).to(FP8)
+    return to_fp4_grid(blocks * scale.float().reciprocal()).flatten(-2).to(x.dtype), scale.squeeze(-1)
