@@ -152,6 +152,24 @@ def test_masks_do_not_raise_the_floor(diff, mask, masked):
     assert diff.verdict(a, changed(a, 0, a[0] + 1e-6)) == "rounding"
 
 
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -np.inf])
+def test_a_few_logits_among_masks(diff, mask):
+    logits = changed(np.full(1 << 20, mask, np.float32), [5, 77777, 99999], [3, -2, 1e-8])
+    assert diff.verdict(logits, changed(logits, 99999, -1e-8)) == "rounding"
+    assert diff.verdict(logits, changed(logits, 77777, -2.01)) == "bug"
+
+
+def test_the_peak_of_a_spectrum_is_no_mask(diff):
+    tone = torch.cos(torch.arange(64, dtype=torch.float64) * torch.pi / 8) * 1000 + 1e-4 * torch.tensor(
+        X[0, :64]
+    )
+    own, exact = (
+        torch.fft.fft(tone.float().to(dtype)).real.float() for dtype in (torch.float32, torch.float64)
+    )
+    assert not torch.equal(own, exact)
+    assert diff.verdict(own.numpy(), exact.numpy()) == "rounding"
+
+
 def test_scale_is_found_in_sparse_tensors_and_not_in_garbage(diff):
     sparse = changed(np.zeros(1 << 20, np.float32), [5, 77777, 99999], [3, -2, 1e-8])
     assert diff.verdict(sparse, changed(sparse, 99999, -1e-8)) == "rounding"

@@ -141,6 +141,15 @@ def test_shards_and_folders(diff, tmp_path):
     assert_holds(dumps, tensors)
 
 
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts open files as Linux lists them")
+def test_a_folder_of_dumps_is_not_held_open(tmp_path):
+    for number in range(50):
+        np.save(tmp_path / str(number), X)
+    before = len(os.listdir("/proc/self/fd"))
+    contents = _readers.read(tmp_path, Hints())
+    assert len(os.listdir("/proc/self/fd")) <= before and len(contents.tensors) == 50
+
+
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 def test_a_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")

@@ -54,7 +54,7 @@ def _judge_all(pairs: list[tuple[Tensor, Tensor]], options: judging.Options) -> 
         return [_judge(*pair, options, lambda _: None) for pair in pairs]
     # With two at a time, one tensor's estimates are made while the other's pass has the other cores.
     with _terminal.progress("Comparing", total) as advance, ThreadPoolExecutor(2) as pool:
-        return list(pool.map(lambda pair: _judge(*pair, options, advance), pairs))
+        return list(pool.map(lambda pair: _judge(pair[0], pair[1], options, advance), pairs))
 
 
 def _rejudge_differences(

@@ -272,7 +272,7 @@ def judge(pair: Pair, options: Options, advance: Callable[[float], None]) -> Ten
         return replace(result, notes=(*result.notes, *pair.notes))
     result = _estimated(pair, sample, format, advance)
     if result.outside and format.is_float:
-        if (better := scanning.nonzero_sample(pair, sample)) is not sample:
+        if (better := scanning.telling_sample(pair, sample)) is not sample:
             sample, result = better, _estimated(pair, better, format, lambda _: None)
         if result.outside and not any(options.dtypes):
             result = _in_narrower_format(pair, sample, format, result)

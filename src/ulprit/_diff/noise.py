@@ -21,6 +21,7 @@ _WIDE_EPS = 32
 _DOUBT = 4
 # The masks in use are -1e4 (-9,984 in bfloat16), -1e9, -1e30 and a format's limits.
 _SMALLEST_MASK = 9e3
+_SURELY_MASK = 9e8
 # A mask is there to swamp the values beside it, and adding them to it moves it little.
 _MASK_GAP = 32
 _MASK_SPREAD = 1.02
@@ -58,9 +59,12 @@ class Scale(NamedTuple):
 
 
 def _looks_like_mask(values: Floats) -> bool:
+    """A large value may also be the signal, as the peak of a spectrum is, and then all the rest is noise."""
     size = float(np.abs(values).max())
-    round_number = abs(math.log10(size) - round(math.log10(size))) < 0.01
-    return len(values) > 1 or round_number or size > 1e30 or 65000 < size <= 65536
+    if size >= _SURELY_MASK or 65000 < size < 65536:
+        return True
+    one_digit = math.isclose(size, float(f"{size:.0e}"), rel_tol=0.005)
+    return bool((values < 0).all()) and (len(values) > 1 or one_digit)
 
 
 def without_masks(values: Floats) -> NDArray[np.bool_]:
@@ -76,7 +80,7 @@ def without_masks(values: Floats) -> NDArray[np.bool_]:
         cluster = kept & (size >= top / _MASK_SPREAD)
         others = size[kept & ~cluster & (size > below)]
         doubled = bool((others <= top / 2 * _MASK_SPREAD).all())
-        if not (doubled and 0 < below <= top / _MASK_GAP and _looks_like_mask(values[cluster])):
+        if not (doubled and below <= top / _MASK_GAP and _looks_like_mask(values[cluster])):
             break
         kept &= size <= below
     return np.asarray(kept)

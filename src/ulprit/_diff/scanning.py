@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from ulprit import _native
 from ulprit._arrays import Array
 from ulprit._diff.alignment import Pair, Side, unpacked
-from ulprit._diff.noise import Floats, Floor
+from ulprit._diff.noise import Floats, Floor, without_masks
 
 # A piece that has to be copied takes at most 32 MiB on each side.
 _PIECE = 1 << 22
 # Gives the scale to about 1%, and costs little beside a pass over a large tensor.
 SAMPLE = 1 << 12
-# With fewer nonzero values than this in the sample, the scale is sought in the whole tensor.
+# With fewer telling values than this in the sample, the scale is sought in the whole tensor.
 _ENOUGH = 64
 # Neighbours are sampled together, since each new place costs a page fault.
 _RUN = 8
@@ -129,17 +129,18 @@ def sample(pair: Pair) -> Sample:
     return at(pair, _spread(pair.count * pair.components, SAMPLE))
 
 
-def nonzero_sample(pair: Pair, first: Sample) -> Sample:
-    """A sample of a sparse tensor's nonzero values, or `first` if that has enough of them."""
-    size = pair.count * pair.components
-    telling = np.isfinite(first.a) & np.isfinite(first.b) & ((first.a != 0) | (first.b != 0))
-    if size <= SAMPLE or np.count_nonzero(telling) >= _ENOUGH:
+def telling_sample(pair: Pair, first: Sample) -> Sample:
+    """A sample of the few values that are not zeros or masks, or `first` if that has enough of them."""
+    if pair.count * pair.components <= SAMPLE or np.count_nonzero(without_masks(first.a)) >= _ENOUGH:
         return first
+    masks = np.abs(first.a[np.isfinite(first.a) & (first.a != 0) & ~without_masks(first.a)])
+    limit = masks.min(initial=np.inf) / 2
     found, offset = [], 0
     for index in _pieces(pair.a.array.bits.shape):
-        a, b = _piece(pair.a.array, index), _piece(pair.b.array, index)
-        places = np.flatnonzero((a.bits != 0) | (b.bits != 0))
+        size = _piece(pair.a.array, index).values()
+        np.abs(size, out=size)
+        places = np.flatnonzero((size > 0) & (size < limit))
         found.append(offset + places[_spread(len(places), SAMPLE)])
-        offset += a.bits.size
+        offset += len(size)
     places = np.concatenate(found)
-    return at(pair, places[_spread(len(places), SAMPLE)])
+    return at(pair, places[_spread(len(places), SAMPLE)]) if len(places) else first

@@ -154,6 +154,14 @@ def _shards(index: Path, hints: Hints) -> Contents:
     return contents
 
 
+def _unmapped(path: Path, hints: Hints) -> Contents:
+    """Each mapping holds a file open, and a folder may have more dumps than a process may open."""
+    contents = _file(path, hints)
+    if len(contents.tensors) == 1 and path.suffix == ".npy":
+        contents.tensors = [replace(contents.tensors[0], load=lambda: _file(path, hints).tensors[0].load())]
+    return contents
+
+
 def _folder(folder: Path, hints: Hints) -> Contents:
     indexes = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.index.json"))
     if len(indexes) > 1:
@@ -163,7 +171,7 @@ def _folder(folder: Path, hints: Hints) -> Contents:
     files = sorted(path for path in folder.iterdir() if path.suffix in _TENSOR_SUFFIXES)
     if not files:
         raise UsageError(f"{folder}: the folder has no {', '.join(_TENSOR_SUFFIXES)} files.")
-    parts = {path: _file(path, hints) for path in files}
+    parts = {path: _unmapped(path, hints) for path in files}
     names = [tensor.name for part in parts.values() for tensor in part.tensors]
     # Shards hold each name once, however they are split. Any other files are told apart by their names.
     shards = len(set(names)) == len(names) and all(path.suffix == ".safetensors" for path in files)
