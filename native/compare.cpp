@@ -102,10 +102,7 @@ class Worker {
 
         tally.flushed += scan.flushed;
         tally.largest = expected_non_finite ? kInfinity : std::max<double>(tally.largest, scan.largest);
-        if (may_have_rounded(scan))
-            take_maxima_again(tile, scan);
-        else
-            take_maxima(scan);
+        take_real_maxima(tile, scan);
         if (non_finite.total()) {
             narrow_marks(tile);
             if (tally.first_non_finite < 0)
@@ -155,34 +152,27 @@ class Worker {
         if (count_marks(marks_, padded(tile), tally)) places.note(layout_, tile, marks_);
     }
 
-    void take_maxima(const Scan& scan) {
-        tally.max_abs = std::max<double>(tally.max_abs, scan.max_abs);
-        tally.max_ulp = std::max(tally.max_ulp, scan.max_ratio * loops_.ulps_per_ratio);
+    void take_real_maxima(const Tile& tile, const Scan& scan) {
+        // Integers that fit subtract exactly, and so do floats of one format within half a binade (Sterbenz).
+        const bool exact = !rule_.precision || (scan.max_ratio < 1 && actual_.codec.kind == expected_.codec.kind);
+        double max_abs = scan.max_abs;
+        if (sizeof(T) == 4 && !exact && max_abs && scan.max_abs >= T(tally.max_abs))
+            max_abs += read(tile, [&](auto reader, const Run& run) { return L::lost(reader, run, scan.max_abs); });
+        tally.max_abs = std::max(tally.max_abs, max_abs);
+        const bool overflowed = std::isinf(scan.max_ratio);
+        tally.max_ulp =
+            std::max(tally.max_ulp, overflowed ? wide_max_ulp(tile) : scan.max_ratio * loops_.ulps_per_ratio);
     }
 
-    // Whether a maximum may be raised by a difference that float rounded. Values of one format that are
-    // within half a binade of each other subtract exactly (Sterbenz), and so do all that fit as integers.
-    bool may_have_rounded(const Scan& scan) const {
-        if (!rule_.precision || scan.max_abs == 0) return false;
-        if (sizeof(T) == 8) return std::isinf(scan.max_ratio);
-        if (scan.max_ratio < 1 && actual_.codec.kind == expected_.codec.kind) return false;
-        return scan.max_abs >= T(tally.max_abs) || scan.max_ratio > ratio_taken_ || std::isinf(scan.max_ratio);
-    }
-
-    ULPRIT_LOOP void take_maxima_again(const Tile& tile, const Scan& scan) {
+    ULPRIT_LOOP double wide_max_ulp(const Tile& tile) {
         decode(tile);
-        // As integers, which the compiler may take the maximum of in any order.
-        std::int64_t max_abs = 0, max_ulp = 0;
+        std::int64_t most = 0;  // as an integer, which the compiler may take the maximum of in any order
         const double smallest = rule_.smallest_normal;
         for (Index i = 0, size = tile.size(); i < size; ++i) {
-            const double error = std::abs(double(a_[i]) - e_[i]);
-            const auto binade = bit_cast<std::int64_t>(double(e_[i])) & 0x7ff0000000000000;
-            max_abs = std::max(max_abs, bit_cast<std::int64_t>(error));
-            max_ulp = std::max(max_ulp, bit_cast<std::int64_t>(error / vmax(bit_cast<double>(binade), smallest)));
+            const double binade = bit_cast<double>(bit_cast<std::int64_t>(double(e_[i])) & Lanes<double>::kExponent);
+            most = std::max(most, bit_cast<std::int64_t>(std::abs(double(a_[i]) - e_[i]) / vmax(binade, smallest)));
         }
-        tally.max_abs = std::max(tally.max_abs, bit_cast<double>(max_abs));
-        tally.max_ulp = std::max(tally.max_ulp, bit_cast<double>(max_ulp) * (2 * loops_.ulps_per_ratio));
-        if (!std::isinf(scan.max_ratio)) ratio_taken_ = std::max(ratio_taken_, scan.max_ratio);
+        return bit_cast<double>(most) * (2 * loops_.ulps_per_ratio);
     }
 
     ULPRIT_LOOP void count_saturated(const Tile& tile) {
@@ -213,7 +203,8 @@ class Worker {
             if (!scan.close) return false;
             tally.flushed += scan.flushed;
             tally.largest = std::max(tally.largest, scan.largest);
-            take_maxima(scan);
+            tally.max_abs = std::max(tally.max_abs, scan.max_abs);
+            tally.max_ulp = std::max(tally.max_ulp, scan.max_ratio * loops_.ulps_per_ratio);
             return true;
         }
         return false;
@@ -278,7 +269,6 @@ class Worker {
     const Layout& layout_;
     const Rule& rule_;
     const L loops_;
-    T ratio_taken_ = 0;
     Index streak_ = 0;
     // Of the tile in hand: whether a_ and e_ hold its values, and where the expected ones are if turned.
     bool decoded_ = false;

@@ -133,6 +133,22 @@ struct Loops : Lanes<T> {
         return found;
     }
 
+    // What rounding took from the largest error, given its rounded value, by Knuth's TwoSum.
+    template <class Reader>
+    ULPRIT_LOOP static T lost(Reader, const Run& run, T max_abs) {
+        V most = all(-max_abs);
+        Base::template each_step<Reader>(run, [&](const char* actual, const char* expected, Index) ULPRIT_STEP {
+            const Two as = Reader::read_mixed(actual), es = Reader::read_mixed(expected);
+            if (!some(larger(size(as[0] - es[0]), size(as[1] - es[1])) == max_abs)) return;
+            for (int half : {0, 1}) {
+                const V a = as[half], e = es[half], gap = a - e, taken = a - gap;
+                const V rest = (a - (gap + taken)) + (taken - e);
+                most = size(gap) == max_abs ? vmax(gap < 0 ? -rest : rest, most) : most;
+            }
+        });
+        return greatest(most);
+    }
+
     // As a scan that does not explain, for complex numbers by their parts. It is `close` only if each square
     // was in the range where rounding is relative.
     ULPRIT_LOOP Scan scan_complex(const T* a_real, const T* a_imaginary, const T* e_real, const T* e_imaginary,

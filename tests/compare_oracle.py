@@ -4,6 +4,7 @@ A case repeats a small pool of pairs in a large array, so that the oracle's cost
 """
 
 import cmath
+import functools
 import math
 from fractions import Fraction
 from typing import NamedTuple
@@ -50,14 +51,16 @@ def square(x, y=0):
 
 
 def root(x):
-    """Exact for the square of a binary fraction, and otherwise good to 2^-5000."""
-    return Fraction(math.isqrt(x.numerator * 4**5000 // x.denominator), 2**5000)
+    """Exact for the square of a binary fraction, and otherwise good to 200 more bits than it has."""
+    return Fraction(math.isqrt(x.numerator * x.denominator << 400), x.denominator << 200)
 
 
+@functools.lru_cache(maxsize=256)
 def size(x, y=0):
     return root(square(x, y)) if x.imag or y.imag else abs(Fraction(x.real) - Fraction(y.real))
 
 
+@functools.lru_cache(maxsize=256, typed=True)
 def is_close(a, e, atol, rtol, equal_nan=False):
     if not (finite(a) and finite(e)):
         return a == e or (equal_nan and a != a and e != e)

@@ -77,7 +77,7 @@ def is_array(value: object) -> bool:
 
 
 def as_array(value: object) -> Array:
-    """View an array or number as bits. Device, sparse and lazily negated tensors are copied to dense host memory."""
+    """View an array or number as bits. Only device, sparse and lazily negated tensors are copied."""
     if is_torch(value):
         return _from_torch(value)
     if isinstance(value, Array):

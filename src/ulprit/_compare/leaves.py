@@ -40,6 +40,14 @@ def outcomes(actual: Any, expected: Any, path: str, options: Options) -> list[Ou
     torch = sys.modules.get("torch")
     if torch and _alike(actual, expected, torch, options):
         return [values.of_tensors(actual, expected, path, options)]
+    if (
+        type(actual) is type(expected) is np.ndarray
+        and (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        and not options.check_stride
+    ):
+        name = _arrays.dtype_name(actual.dtype)
+        sides = _arrays.as_array(actual), _arrays.as_array(expected)
+        return [values.of_arrays(*sides, path, options.tolerance(name, name), options.equal_nan)]
     if actual is None or expected is None:
         names = ["None" if side is None else type(side).__name__ for side in (actual, expected)]
         return [] if actual is expected else [differs(path, "types", *names)]
