@@ -119,7 +119,8 @@ struct Pass {
             if (kind == Kind::BFloat16) return quick<load_bfloat16, 2>(a, b, kBlock, tally);
             if (kind == Kind::Float16) return quick<load_float16, 2>(a, b, kBlock, tally);
         }
-        return kind == (sizeof(T) == 4 ? Kind::Float32 : Kind::Float64) && quick<load<V>, sizeof(T)>(a, b, kBlock, tally);
+        constexpr Kind kOwn = sizeof(T) == 4 ? Kind::Float32 : Kind::Float64;
+        return kind == kOwn && quick<load<V>, sizeof(T)>(a, b, kBlock, tally);
     }
 
     Tally chunk(const Codec& left, const char* a, const Codec& right, const char* b, const double* slack,
@@ -140,7 +141,8 @@ struct Pass {
             right.decode(from_b, right.width, count, y);
             // Beyond 2^53, different integers can decode alike.
             for (Index i = 0; wide_integers && i < count; ++i)
-                if (x[i] == y[i] && left.element<std::uint64_t>(from_a + 8 * i) != right.element<std::uint64_t>(from_b + 8 * i))
+                if (x[i] == y[i] &&
+                    left.element<std::uint64_t>(from_a + 8 * i) != right.element<std::uint64_t>(from_b + 8 * i))
                     x[i] = 0, y[i] = 1;
             for (Index i = count; i < padded; ++i) x[i] = y[i] = room[i] = 0;
             if (slack) std::copy_n(slack + start, count, room);
@@ -177,8 +179,8 @@ ULPRIT_FUNCTION(tally) {
         WithoutGil released;
         parallel_for(parts.size(), 2, [&](Index c) {
             const Index start = c * kChunk, end = std::min(size, start + kChunk);
-            parts[c] = narrow ? Pass<float, F32x8>{near, far, known}.chunk(left, a.data(), right, b.data(), slack, start, end)
-                              : Pass<double, F64x4>{near, far, known}.chunk(left, a.data(), right, b.data(), slack, start, end);
+            const auto run = [&](auto pass) { return pass.chunk(left, a.data(), right, b.data(), slack, start, end); };
+            parts[c] = narrow ? run(Pass<float, F32x8>{near, far, known}) : run(Pass<double, F64x4>{near, far, known});
         });
     }
     Tally total;

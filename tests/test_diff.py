@@ -195,7 +195,7 @@ def test_a_common_factor(diff, saved):
     assert diff.verdict(a, b) == "inconclusive"
 
 
-def test_special_values(diff):
+def test_special_values(diff, native_core):
     special = changed(X, (0, slice(3)), [np.nan, np.inf, -0.0])
     assert diff.verdict(special, changed(special, (0, 2), 0)) == "rounding"
     for index, value in [(0, 448), (1, -np.inf), (1, np.nan), (2, np.inf)]:
@@ -230,7 +230,7 @@ def test_packed_fp4(diff, saved):
     assert diff.verdict(saved(x=a), "0.5 1 1.5 2\n6 0 0 0") == "rounding"
 
 
-def test_integers_are_exact(diff):
+def test_integers_are_exact(diff, native_core):
     big = np.array([5, 2**53, 2**63 - 1])
     for other in (changed(big, 1, 2**53 + 1), str(changed(big, 1, 2**53 + 1).tolist())):
         assert diff(big, other)["tensors"][0]["worst"] == {
@@ -267,7 +267,7 @@ def test_the_dtype_of_text(diff):
     )
 
 
-def test_few_digits(diff):
+def test_few_digits(diff, native_core):
     assert diff.verdict("[1.2345, 2.0001]", "[1.2346, 2.0001]") == "rounding"
     assert diff.verdict("[1.2345, 2.0001]", "[1.2349, 2.0001]") == "bug"
     assert diff.verdict("[1.0, 2.0]", "[1.0, 2.1]") == "inconclusive"
