@@ -56,21 +56,31 @@ def to_fp4_grid(x):
 
 
 @ulprit.register_op
-def block_fp4_quant(x):
-    """Blocks of 16 fp4 values, held in x's dtype, with an fp8 scale for each."""
-    blocks = x.float().unflatten(-1, (-1, FP4_BLOCK))
-    scale = (blocks.abs().amax(-1, keepdim=True) / FP4_MAX).clamp(2**-9, FP8_MAX).to(FP8)
-    return to_fp4_grid(blocks / scale.float()).flatten(-2).to(x.dtype), scale.squeeze(-1)
+def block_fp4_quant(x, calibrated_peak):
+    """NVFP4: blocks of 16 fp4 values (held in x's dtype), an fp8 scale for each, and one scale over all."""
+    blocks, overall = x.float().unflatten(-1, (-1, FP4_BLOCK)), calibrated_peak / (FP4_MAX * FP8_MAX)
+    scale = (blocks.abs().amax(-1, keepdim=True) / FP4_MAX / overall).clamp(2**-9, FP8_MAX).to(FP8)
+    return to_fp4_grid(blocks / (scale.float() * overall)).flatten(-2).to(x.dtype), scale.squeeze(-1)
 
 
 @block_fp4_quant.register_input_generator
 def fp4_inputs(dtype, num_tokens=32, blocks=64):
-    return (torch.randn(num_tokens, blocks * FP4_BLOCK).to(dtype),)
+    return torch.randn(num_tokens, blocks * FP4_BLOCK).to(dtype), 7.0
 
 
 @block_fp4_quant.register_impl("reciprocal")
-def block_fp4_quant_reciprocal(x):
+def block_fp4_quant_reciprocal(x, calibrated_peak):
     """Multiplies by reciprocals, as GPU kernels do."""
-    blocks = x.float().unflatten(-1, (-1, FP4_BLOCK))
-    scale = (blocks.abs().amax(-1, keepdim=True) * (1 / FP4_MAX)).clamp(2**-9, FP8_MAX).to(FP8)
-    return to_fp4_grid(blocks * scale.float().reciprocal()).flatten(-2).to(x.dtype), scale.squeeze(-1)
+    blocks, inverse = x.float().unflatten(-1, (-1, FP4_BLOCK)), FP4_MAX * FP8_MAX / calibrated_peak
+    scale = (blocks.abs().amax(-1, keepdim=True) * (1 / FP4_MAX) * inverse).clamp(2**-9, FP8_MAX).to(FP8)
+    return to_fp4_grid(blocks * (inverse / scale.float())).flatten(-2).to(x.dtype), scale.squeeze(-1)
+
+
+@pytest.mark.parametrize(
+    "provider", [per_token_fp8_quant_triton, block_fp4_quant_reciprocal], ids=["fp8", "fp4"]
+)
+def test_these_providers_do_move_codes_and_scales(provider):
+    torch.manual_seed(0)
+    args = provider.op.generate_inputs(dtype=torch.bfloat16)
+    for ours, native in zip(provider(*args), provider.op(*args), strict=True):
+        assert not torch.equal(ours.float(), native.float())

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 import pytest
@@ -35,8 +36,15 @@ def _escape(name: str) -> str:
     return re.sub(r"[\[\]:%\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", name)
 
 
+def _from_user_code(traceback: TracebackType | None) -> TracebackType | None:
+    """Leaves out ulprit's frames, unless the error is its own."""
+    rest = traceback
+    while rest is not None and rest.tb_frame.f_globals.get("__name__", "").startswith("ulprit."):
+        rest = rest.tb_next
+    return rest or traceback
+
+
 def _conclude(item: pytest.Item, outcome: Outcome) -> None:
-    __tracebackhide__ = True
     case = replace(outcome.case, test=item.nodeid)
     if case.failed:
         config = item.config
@@ -86,7 +94,14 @@ def _test(module: pytest.Module, op: Any, case: Case) -> pytest.Item:
 
     def run(request: pytest.FixtureRequest) -> None:
         __tracebackhide__ = True
-        _conclude(request.node, _judge(config)(op, request.node.stash[OUTCOME].case))
+        named = request.node.stash[OUTCOME].case
+        try:
+            outcome = _judge(config)(op, named)
+        except UsageError as error:
+            outcome = Outcome(case=replace(named, error=True, message=str(error)))
+        except Exception as error:
+            raise error.with_traceback(_from_user_code(error.__traceback__))  # noqa: B904
+        _conclude(request.node, outcome)
 
     item: pytest.Item
     if config.getoption("ulprit_isolate"):

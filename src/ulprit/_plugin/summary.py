@@ -124,7 +124,7 @@ def _table(suite: Suite) -> Iterator[list[tuple[str, str]]]:
     """Rows of (padded text, status)."""
 
     def cell(case: Case | None) -> tuple[str, str]:
-        return ("-", "") if case is None else (case.label, case.status)
+        return ("-", "") if case is None else (suite.label(case), case.status)
 
     dtypes = suite.dtypes
     rows = [[(title, "") for title in ("op", "provider", *dtypes)]] if suite.cases else []

@@ -21,7 +21,7 @@ class Case:
     verdict: Verdict | None = None
     """None where nothing was judged: the case was skipped, or `error` is set."""
     error: bool = False
-    """The test could not be run: the op is declared wrongly, or its generator or reference raised."""
+    """The test could not be run: the op is declared wrongly, or one of its functions raised."""
     message: str = ""
     """Why the case failed or was skipped."""
     inputs: tuple[str, ...] = ()
@@ -38,12 +38,6 @@ class Case:
     @property
     def failed(self) -> bool:
         return self.error or self.verdict not in (None, Verdict.ROUNDING)
-
-    @property
-    def label(self) -> str:
-        """The status and the likeliest cause."""
-        causes = () if self.report is None else self.report.causes
-        return f"{self.status}: {causes[0]}" if causes else self.status
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,13 +76,24 @@ class Suite:
     def summary(self) -> str:
         statuses = [case.status for case in self.cases]
         order = ("bug", "inconclusive", "error", "rounding", "skipped")
-        counts = ", ".join(f"{statuses.count(status)} {status}" for status in order if status in statuses)
+        counts = ", ".join(f"{statuses.count(s)} {self._word(s)}" for s in order if s in statuses)
         untested = f"; {NOTHING_RAN} for {', '.join(self.untested)}" if self.untested else ""
+        counts = counts and f"{len(statuses)} test{'s' * (len(statuses) > 1)}: {counts}"
         return (counts or NOTHING_RAN) + untested + ("" if self.complete else "; the run is incomplete")
 
     @property
     def dtypes(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(case.dtype for case in self.cases if case.dtype))
+
+    def _word(self, status: str) -> str:
+        """A fixed tolerance says nothing about rounding."""
+        fixed = {"rounding": "close", "bug": "not close"} if self.mode == "tolerances" else {}
+        return fixed.get(status, status)
+
+    def label(self, case: Case) -> str:
+        """The status and the likeliest cause."""
+        causes = () if case.report is None else case.report.causes
+        return self._word(case.status) + (f": {causes[0]}" if causes else "")
 
     def matrix(self) -> dict[tuple[str, str], dict[str, Case]]:
         """(op, provider) -> dtype -> case. Where two modules test the same op, a failure shows."""
