@@ -9,10 +9,14 @@ namespace ulprit::comparison {
 // Buffers are filled up with zeros to a multiple of this; a pair of zeros changes no result.
 constexpr Index kPad = 32;
 
+// How much a scan gathers. Each depth costs about twice the one before.
+enum class Depth { Verdict, Totals, Mismatches };
+
 // What the caller asks for.
 struct Rule {
     Tolerance tolerance;
     bool equal_nan;
+    bool brief;  // a pass needs no totals
     // ULPs are those of a format with this many significant bits, or 1 if it is 0: both arrays hold integers.
     int precision;
     double smallest_normal;
@@ -80,8 +84,9 @@ struct Loops : Lanes<T> {
     };
 
     // The one loop that a tile needs. To explain, it also writes a mark for each element.
-    template <bool kExplain, class Reader>
+    template <Depth kDepth, class Reader>
     ULPRIT_LOOP Scan scan(Reader, const Run& run, Integer* __restrict marks) const {
+        constexpr bool kExplain = kDepth == Depth::Mismatches;
         const V slope = all(rtol_low), limit = all(inverse_limit);
         const V high = all(atol_high), high_slope = all(rtol_high), given = all(atol_given),
                 one_ulp = all(T(1 / ulps_per_ratio));
@@ -98,11 +103,13 @@ struct Loops : Lanes<T> {
                 const V a = as[half], gap = a - es[half], error = size(gap), e = size(es[half]);
                 const V needed = error - slope * e, ratio = error * vmin(Base::inverse_binade(e), limit);
                 atol = vmax(needed, atol);
-                flushed -= Base::unless_zero(a == 0, error);
                 max_abs = larger(error, max_abs);
                 if constexpr (!Base::kAvx2Floats) nan |= opaque(error != error);
-                max_ratio = larger(ratio, max_ratio);
                 largest = larger(e, largest);
+                if constexpr (kDepth != Depth::Verdict) {
+                    flushed -= Base::unless_zero(a == 0, error);
+                    max_ratio = larger(ratio, max_ratio);
+                }
                 if constexpr (kExplain) {
                     const M far = opaque(error > high + high_slope * e);
                     sums[half % kSums] += keep(far, gap);

@@ -107,6 +107,7 @@ def test_compare_checks_its_arguments(native_core, change, words):
         "atol": 0.0,
         "rtol": 0.0,
         "equal_nan": False,
+        "brief": False,
     }
     assert native_core.compare(*arguments.values()) == (12, 0, 0, 0, 0, None)
     with pytest.raises(ValueError, match=words):

@@ -33,7 +33,11 @@ def verify(case):
     )
     if not result.ok:
         verify_failure(case, result.failures[0])
-        assert str(result).startswith("not close")
+        with pytest.raises(AssertionError, match=r"^not close") as caught:
+            ulprit.assert_close(case.actual, case.expected, **case.options)
+        assert str(caught.value) == str(result)
+    else:
+        ulprit.assert_close(case.actual, case.expected, **case.options)
     return result
 
 
@@ -112,6 +116,18 @@ def test_one_wrong_element_is_found_at_every_border(name):
             actual[position] = 3
             (failure,) = ulprit.compare(actual, expected).failures
             assert (failure.mismatches, failure.worst[0].index) == (1, (position,))
+            with pytest.raises(AssertionError, match=rf"Worst at \[{position}\]"):
+                ulprit.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["float32", "float16", "bfloat16", "float64"])
+def test_assert_close_spares_totals_but_not_the_verdict(name):
+    """Large arrays take a shorter loop, and are walked again at the first mismatch."""
+    for seed in range(12 * ROUNDS):
+        verify(oracle.make_case(seed, name, name, (2**18 + 9,)))
+    small = np.full(2**19, 2**-10, oracle.dtype_of(name))
+    with pytest.warns(ulprit.VacuousComparisonWarning):
+        ulprit.assert_close(small, small, atol=2**-10, rtol=0)
 
 
 def test_every_pair_of_fp8_values():

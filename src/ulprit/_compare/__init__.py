@@ -40,7 +40,7 @@ def assert_close(
     """
     __tracebackhide__ = True
     checks = equal_nan, allow_subclasses, check_device, check_dtype, check_layout, check_stride
-    outcomes = _run(actual, expected, rtol, atol, tolerances, checks, msg)
+    outcomes = _run(actual, expected, rtol, atol, tolerances, checks, msg, brief=True)
     for outcome in outcomes:
         if outcome.failure:
             raise AssertionError(str(_summarise(outcomes, msg)))
@@ -64,7 +64,7 @@ def compare(
 ) -> Comparison:
     """As `assert_close`, but a difference is returned and not raised."""
     checks = equal_nan, allow_subclasses, check_device, check_dtype, check_layout, check_stride
-    return _summarise(_run(actual, expected, rtol, atol, tolerances, checks, msg), msg)
+    return _summarise(_run(actual, expected, rtol, atol, tolerances, checks, msg, brief=False), msg)
 
 
 def _run(
@@ -75,6 +75,8 @@ def _run(
     tolerances: object,
     checks: tuple[bool, bool, bool, bool, bool, bool],
     msg: object,
+    *,
+    brief: bool,
 ) -> list[Outcome]:
     __tracebackhide__ = True
     if rtol is None and atol is None:
@@ -87,7 +89,7 @@ def _run(
         given = _tolerances.checked("atol", atol), _tolerances.checked("rtol", rtol)
     if not (msg is None or isinstance(msg, str) or callable(msg)):
         raise UsageError(f"msg must be a string or a function of the message, not {msg!r}.")
-    return walk.outcomes(actual, expected, Options(given, _tolerances.resolve(tolerances), *checks))
+    return walk.outcomes(actual, expected, Options(given, _tolerances.resolve(tolerances), brief, *checks))
 
 
 def _summarise(outcomes: list[Outcome], msg: str | Callable[[str], str] | None) -> Comparison:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ulprit import _arrays
 from ulprit._compare import failure, values
-from ulprit._compare.values import Outcome
+from ulprit._compare.values import Options, Outcome
 from ulprit.formats import Format
 
 if TYPE_CHECKING:
@@ -46,18 +46,18 @@ def holds_both(actual: Any, expected: Any) -> bool:
 
 
 def outcome_if_close(
-    actual: "Tensor", expected: "Tensor", path: str, tolerance: tuple[float, float], equal_nan: bool
+    actual: "Tensor", expected: "Tensor", path: str, tolerance: tuple[float, float], options: Options
 ) -> Outcome | None:
     parts = [Outcome(path, 0, 0.0, 0.0, 0, 0.0, *tolerance, None)]
     for ours, theirs in _chunks(actual.detach(), expected.detach()) if actual.numel() else ():
         if actual.device.type not in NO_FLOAT64:
-            proven, open_ = _prove(ours, theirs, tolerance, equal_nan)
+            proven, open_ = _prove(ours, theirs, tolerance, options.equal_nan)
             parts.append(proven)
             if open_ is None:
                 continue
             ours, theirs = _select(ours, open_), _select(theirs, open_)
         parts.append(
-            values.of_arrays(_arrays.as_array(ours), _arrays.as_array(theirs), path, tolerance, equal_nan)
+            values.of_arrays(_arrays.as_array(ours), _arrays.as_array(theirs), path, tolerance, options)
         )
         if parts[-1].failure:
             return None

@@ -47,7 +47,7 @@ def outcomes(actual: Any, expected: Any, path: str, options: Options) -> list[Ou
     ):
         name = _arrays.dtype_name(actual.dtype)
         sides = _arrays.as_array(actual), _arrays.as_array(expected)
-        return [values.of_arrays(*sides, path, options.tolerance(name, name), options.equal_nan)]
+        return [values.of_arrays(*sides, path, options.tolerance(name, name), options)]
     if actual is None or expected is None:
         names = ["None" if side is None else type(side).__name__ for side in (actual, expected)]
         return [] if actual is expected else [differs(path, "types", *names)]
@@ -178,12 +178,10 @@ def _values(
     if any(isinstance(side, int) and not -(2**63) <= side < 2**64 for side in (actual, expected)):
         return _long_integers(actual, expected, path, tolerance)
     if device.holds_both(actual, expected):
-        passed = device.outcome_if_close(actual, expected, path, tolerance, options.equal_nan)
+        passed = device.outcome_if_close(actual, expected, path, tolerance, options)
         if passed:
             return passed
-    return values.of_arrays(
-        _arrays.as_array(actual), _arrays.as_array(expected), path, tolerance, options.equal_nan
-    )
+    return values.of_arrays(_arrays.as_array(actual), _arrays.as_array(expected), path, tolerance, options)
 
 
 def _long_integers(actual: Any, expected: Any, path: str, tolerance: tuple[float, float]) -> Outcome:

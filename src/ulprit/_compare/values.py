@@ -21,6 +21,8 @@ class Options(NamedTuple):
     given: tuple[float, float] | None
     """(atol, rtol), which replace the table."""
     table: _tolerances.Tolerances
+    brief: bool
+    """Whether a leaf that passes may leave its totals short, which is quicker."""
     equal_nan: bool
     allow_subclasses: bool
     check_device: bool
@@ -83,13 +85,17 @@ def unpacked(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
 
 
 def of_arrays(
-    actual: _arrays.Array, expected: _arrays.Array, path: str, tolerance: tuple[float, float], equal_nan: bool
+    actual: _arrays.Array,
+    expected: _arrays.Array,
+    path: str,
+    tolerance: tuple[float, float],
+    options: Options,
 ) -> Outcome:
     ours, theirs = (
         side.bits[None] if side.format.packed and not side.shape else side.bits for side in (actual, expected)
     )
     how = plan(actual.format, actual.complex, expected.format, expected.complex)
-    found = _native.core.compare(ours, theirs, how, *tolerance, equal_nan)
+    found = _native.core.compare(ours, theirs, how, *tolerance, options.equal_nan, options.brief)
     shape = unpacked(actual.shape, actual.dtype_name)
     return _outcome(found, path, tolerance, (actual.dtype_name, expected.dtype_name), shape)
 
@@ -106,14 +112,12 @@ def of_tensors(actual: "torch.Tensor", expected: "torch.Tensor", path: str, opti
     how, name, itemsize, is_complex, packed = _tensor_plan(actual.dtype)
     tolerance = options.tolerance(name, name)
     if packed:
-        return of_arrays(
-            _arrays.as_array(actual), _arrays.as_array(expected), path, tolerance, options.equal_nan
-        )
+        return of_arrays(_arrays.as_array(actual), _arrays.as_array(expected), path, tolerance, options)
     ours, theirs = (
         _arrays.borrow(actual, itemsize, is_complex),
         _arrays.borrow(expected, itemsize, is_complex),
     )
-    found = _native.core.compare(ours, theirs, how, *tolerance, options.equal_nan)
+    found = _native.core.compare(ours, theirs, how, *tolerance, options.equal_nan, options.brief)
     return _outcome(found, path, tolerance, (name, name), actual.shape)
 
 
