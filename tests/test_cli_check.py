@@ -3,12 +3,13 @@ import subprocess
 import sys
 
 import pytest
+
+# Loaded now: pytester unloads what a test imports, and PyTorch's modules cannot be imported twice.
 import torch._dynamo  # noqa: F401
 
-# Loaded before pytester, which unloads what a test imports.
 import ulprit._check
-
-
+import ulprit._html
+import ulprit._registry  # noqa: F401
 from ulprit._cli import main
 
 SOURCE = """

@@ -3,12 +3,12 @@ import re
 import shlex
 
 import pytest
+
+# Loaded now: pytester unloads what a run imports, and PyTorch's modules cannot be imported twice.
 import torch._dynamo  # noqa: F401
 
-# Loaded before any pytester run: pytester unloads what a run imports, and these cannot be imported twice.
 import ulprit._check
-
-
+import ulprit._html
 import ulprit._plugin.judge
 
 OP = """
@@ -99,6 +99,24 @@ def test_the_reproducer_runs_the_one_test_on_the_same_inputs(run):
     assert first["inputs"][-1] == "rows=9, n=257"
     assert run(OP + NO_TAIL, *shlex.split(first["reproducer"])[1:]).suite["cases"] == [first]
     assert run(OP + NO_TAIL, first["test"]).suite["cases"][0]["report"] != first["report"]
+
+
+def test_the_reproducer_and_the_report_are_relative_to_where_pytest_starts(pytester, monkeypatch):
+    pytester.makeini("[pytest]")
+    pytester.makepyfile(**{"kernels/test_ops": OP + NO_TAIL})
+    monkeypatch.chdir("kernels")
+    pytester.runpytest("-k", "no_tail and bfloat16", "--ulprit-report=report.json")
+    (case,) = json.loads((pytester.path / "kernels/report.json").read_text())["cases"]
+    assert case["reproducer"] == "pytest 'test_ops.py::row_sum[no_tail-bfloat16]'"
+
+
+def test_a_provider_that_raises_shows_its_own_code_and_the_size(run):
+    result = run(
+        OP + "row_sum.register_impl('even')(lambda x: row_sum(x.view(2, -1).view(x.shape)))", "-k", "even"
+    )
+    result.assert_outcomes(failed=2)
+    result.stdout.fnmatch_lines(["E*RuntimeError*", "E*rows=9, n=257*"])
+    assert "judge.py" not in result.text
 
 
 def test_a_crash_or_a_hang_fails_one_test(run):

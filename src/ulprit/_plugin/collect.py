@@ -1,5 +1,6 @@
 """Ops in a test module become tests: one for each provider and dtype."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from ulprit._plugin.outcome import OUTCOME, Outcome, mode_of
 from ulprit._registry import settings
 from ulprit._results.suite import Case
 
+_MODE_FLAGS = ("--ulprit-stress", "--ulprit-tolerances", "--ulprit-isolate")
 _JUDGE = pytest.StashKey[Any]()
 
 
@@ -44,19 +46,17 @@ def _from_user_code(traceback: TracebackType | None) -> TracebackType | None:
     return rest or traceback
 
 
+def _command(item: pytest.Item) -> str:
+    """Runs this test again on the same inputs, from the folder in which pytest was started."""
+    config = item.config
+    test = f"{os.path.relpath(item.path, config.invocation_params.dir)}::{item.name}"
+    flags = [flag for flag in _MODE_FLAGS if config.getoption(flag)]
+    seed = config.getoption("ulprit_seed")
+    return shlex.join(["pytest", test, *flags, *[f"--ulprit-seed={seed}"] * (seed != 0)])
+
+
 def _conclude(item: pytest.Item, outcome: Outcome) -> None:
-    case = replace(outcome.case, test=item.nodeid)
-    if case.failed:
-        config = item.config
-        flags = [
-            f"--ulprit-{mode}"
-            for mode in ("stress", "tolerances", "isolate")
-            if config.getoption(f"ulprit_{mode}")
-        ]
-        flags += [f"--ulprit-seed={seed}"] if (seed := config.getoption("ulprit_seed")) else []
-        case = replace(
-            case, reproducer=shlex.join(["pytest", config.cwd_relative_nodeid(item.nodeid), *flags])
-        )
+    case = replace(outcome.case, test=item.nodeid, reproducer=_command(item) if outcome.case.failed else None)
     item.stash[OUTCOME] = replace(outcome, case=case, order=item.stash[OUTCOME].order)
     if case.failed:
         pytest.fail(case.message, pytrace=False)
@@ -77,7 +77,7 @@ class IsolatedTest(_Located):
         _conclude(self, supervisor.run(self))
 
 
-class OpTest(_Located, pytest.Function):  # type: ignore[misc]
+class OpTest(_Located, pytest.Function):
     pass
 
 

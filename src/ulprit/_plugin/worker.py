@@ -19,6 +19,7 @@ _OPTIONS = {
     "ulprit_report": None,
     "numprocesses": 0,
     "looponfail": False,
+    "verbose": -1,
     "runxfail": True,
     "lf": False,
     "stepwise": False,
@@ -37,9 +38,14 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 
 
 @pytest.hookimpl(tryfirst=True)
+def pytest_report_teststatus() -> tuple[str, str, str]:
+    """No progress letters: all that the worker prints is shown as the test's own output."""
+    return "", "", ""
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session: pytest.Session) -> NoReturn:
     config = session.config
-    config.pluginmanager.unregister(name="terminalreporter")
     gatherer: Any = config.pluginmanager.get_plugin(summary.NAME)
     tests = {(str(item.path), item.name): item for item in session.items}
     # Loading PyTorch must not count against the first test's time.
