@@ -111,11 +111,11 @@ class Diff:
             lines.append(f"... and {len(shown) - _LISTED:,} more tensors; --json and --html list them all.")
         if shown and (identical := len(self.tensors) - len(shown)):
             lines.append(f"No difference in {count(identical, 'other tensor')}.")
-        body = "".join(f"\n  {_printable(line)}" for line in (*lines, *self.remarks(_LISTED)))
-        return f"{self.verdict}: {_printable(self.summary)}" + (f"\n{body}" if body else "")
+        body = "".join(f"\n  {printable(line)}" for line in (*lines, *self.remarks(_LISTED)))
+        return f"{self.verdict}: {printable(self.summary)}" + (f"\n{body}" if body else "")
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """Names come from files, and must not steer the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
 

@@ -1,4 +1,4 @@
-"""Compare the tensors in two files, folders or logs.
+"""Compare the tensors in two files, folders or logs, or two recordings.
 
 Reads safetensors (sharded too), .npy, .npz, .pt, raw binary, and text: prints, tables, CSV and JSON.
 """
@@ -6,10 +6,10 @@ Reads safetensors (sharded too), .npy, .npz, .pt, raw binary, and text: prints, 
 import argparse
 import math
 import re
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ulprit._cli import output
 from ulprit._errors import UsageError
 from ulprit._results.verdict import EXIT_STATUS
 
@@ -101,22 +101,32 @@ def _write_page(result: "Diff", path: Path) -> None:
     )
 
 
+def _recordings(options: argparse.Namespace) -> int:
+    from ulprit._cli.commands import drift
+    from ulprit._drift import comparison, runs
+
+    for name in ("rtol", "atol", "dtype", "shape", "decimal", "inflate_limit"):
+        if getattr(options, name) is not None:
+            raise UsageError(f"--{name.replace('_', '-')} does not apply to recordings.")
+    for path in (options.a, options.b):
+        if path.exists() and not runs.is_recording(path):
+            raise UsageError(f"{path} is not a recording, and a recording is compared only with another.")
+    names = str(options.a), str(options.b)
+    return drift.show(comparison.compare(runs.load(options.a), runs.load(options.b), names), options)
+
+
 def run(options: argparse.Namespace) -> int:
     from ulprit import _diff
-    from ulprit._results import plain
+    from ulprit._drift import runs
 
     if options.html and options.html.resolve() in (options.a.resolve(), options.b.resolve()):
         raise UsageError(f"--html would overwrite the input {options.html}.")
+    if runs.is_recording(options.a) or runs.is_recording(options.b):
+        return _recordings(options)
     given = options.rtol is not None or options.atol is not None
     tolerance = (options.rtol or 0.0, options.atol or 0.0) if given else None
     result = _diff.diff(options.a, options.b, hints=_hints(options), tolerance=tolerance)
     if options.html:
         _write_page(result, options.html)
-    # A heading may hold letters that the console's encoding lacks.
-    encoding = sys.stdout.encoding or "utf-8"
-    print(
-        (plain.to_json(result) if options.json else str(result))
-        .encode(encoding, "backslashreplace")
-        .decode(encoding)
-    )
+    output.show(result, options.json)
     return EXIT_STATUS[result.verdict]

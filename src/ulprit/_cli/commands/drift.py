@@ -1,0 +1,106 @@
+"""Run a script under two interpreters or settings, and say whether its numbers changed beyond rounding.
+
+With more than two interpreters, in order, it bisects to the first that changes. The script's own arguments
+follow `--`.
+"""
+
+import argparse
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ulprit._cli import output
+from ulprit._cli.commands.record import add_max_size
+from ulprit._errors import UsageError
+from ulprit._results.verdict import EXIT_STATUS
+
+if TYPE_CHECKING:
+    from ulprit._drift.results import Drift
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    return name, value
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("script", metavar="SCRIPT")
+    # With nargs="*", argparse would take the empty list beside the script and refuse what follows the options.
+    add("args", metavar="ARGS", nargs="+", default=[], help="passed to the script; optional").required = False
+    add(
+        "--python",
+        action="append",
+        default=[],
+        help="an interpreter or its environment's folder, once for each run; it needs PyTorch but not ulprit "
+        "(default: this one)",
+    )
+    for side, which in (("a", "the first run"), ("b", "the other runs")):
+        about = f"an environment variable for {which}; may be repeated"
+        add(f"--env-{side}", metavar="NAME=VALUE", type=_variable, action="append", default=[], help=about)
+    add("--keep", metavar="FOLDER", type=Path, help="keep the recordings there, as 0.run, 1.run and so on")
+    add_max_size(parser)
+    add("--json", action="store_true", help="print one JSON object")
+    add("--html", metavar="FILE", type=Path, help="also write a self-contained page")
+
+
+def show(result: "Drift", options: argparse.Namespace) -> int:
+    if options.html:
+        _write_page(result, options.html)
+    output.show(result, options.json)
+    return EXIT_STATUS[result.verdict]
+
+
+def _write_page(result: "Drift", path: Path) -> None:
+    from ulprit import _html
+
+    header = ("Op", "Line", "Verdict", "Kind", "Times", "Inherited", "Added", "Nearer")
+    rows = [
+        (
+            *(op.op, op.location, op.verdict, op.kind, f"{op.count:,}"),
+            *(None if size is None else f"{size:.2g}" for size in (op.inherited, op.added)),
+            op.nearer and op.nearer.upper(),
+        )
+        for op in result.ops
+    ]
+    settings = [(name, *values) for name, values in result.environment.items()]
+    tables = [
+        _html.Table("Ops that differ", header, rows),
+        _html.Table("Environment", ("", "A", "B"), settings),
+    ]
+    details = [_html.Listing(op.title, "\n".join(op.lines())) for op in result.ops]
+    blocks = [*result.remarks(), *(table for table in tables if table.rows), *details]
+    _html.write_page(path, result.verdict, result.summary, blocks)
+
+
+def run(options: argparse.Namespace) -> int:
+    from ulprit._drift import comparison, interpreters, runs
+
+    comparison.require_torch("Comparing runs")
+    if not Path(options.script).is_file():
+        raise UsageError(f"There is no script {options.script}.")
+    if options.html and options.html.resolve() == Path(options.script).resolve():
+        raise UsageError(f"--html would overwrite the script {options.html}.")
+    if len(options.python) == 1 and not (options.env_a or options.env_b):
+        raise UsageError("Give --python once for each run, or --env-a or --env-b to vary a setting.")
+    pythons = [interpreters.find(python) for python in options.python] or [sys.executable]
+    setups = [
+        interpreters.Setup(python, dict(options.env_b if index else options.env_a))
+        for index, python in enumerate(pythons if len(pythons) > 1 else pythons * 2)
+    ]
+    with contextlib.ExitStack() as stack:
+        folder = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ulprit-")))
+        paths = [folder / f"{index}.run" for index in range(len(setups))]
+        for path in paths:
+            runs.make_way(path)
+        result = interpreters.search(
+            setups,
+            lambda i: interpreters.record(
+                setups[i], options.script, options.args, options.max_size, paths[i]
+            ),
+        )
+    return show(result, options)

@@ -1,0 +1,62 @@
+"""Record the PyTorch ops of an unchanged script, for `ulprit diff` to compare with another run."""
+
+import argparse
+import math
+import os
+import sys
+from pathlib import Path
+
+from ulprit._results.verdict import EXIT_MISUSE
+
+# The tensors are held in memory until the script ends.
+_DEFAULT_MIB = 512
+# Twice what the header and a block of the list of ops can take.
+_LEAST_MIB = 0.1
+
+
+def _bytes(text: str) -> int:
+    try:
+        if _LEAST_MIB <= (value := float(text)) < math.inf:
+            return int(value * 2**20)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of at least {_LEAST_MIB}")
+
+
+def add_max_size(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-size",
+        metavar="MIB",
+        type=_bytes,
+        default=_DEFAULT_MIB << 20,
+        help=f"the largest size of a recording; tensors beyond it keep only a digest (default: {_DEFAULT_MIB})",
+    )
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="RUN", type=Path, required=True, help="the file to write")
+    add_max_size(parser)
+    parser.add_argument("script", metavar="SCRIPT")
+    parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="passed to the script")
+
+
+def run(options: argparse.Namespace) -> int:
+    from ulprit._drift import comparison, runs
+
+    comparison.require_torch("Recording")
+    runs.make_way(options.output)
+    from ulprit._drift import recorder
+
+    taken = recorder.record(options.script, options.args, options.max_size)
+    runs.save(options.output, *taken)
+    about = taken.metadata
+    lines = [
+        f"recorded {about['steps']:,} ops in {options.output} ({os.path.getsize(options.output) / 2**20:.1f} MiB)"
+    ]
+    if about["dropped"]:
+        lines.append(f"to fit --max-size, {about['dropped']:,} ops keep only digests of some tensors")
+    lines += about["blind_spots"]
+    if about["status"]:
+        lines.append(f"the script failed with status {about['status']}; the recording says so")
+    print("".join(f"ulprit: {line}\n" for line in lines), end="", file=sys.stderr)
+    return EXIT_MISUSE if about["status"] else 0

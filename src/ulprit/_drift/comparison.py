@@ -1,0 +1,123 @@
+"""`ulprit diff` for two recordings."""
+
+import dataclasses
+import importlib.util
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from ulprit import _terminal
+from ulprit._diff.results import count
+from ulprit._drift import alignment
+from ulprit._drift.results import HEADLINES, Drift, OpDiff
+from ulprit._drift.runs import Run
+from ulprit._errors import UsageError
+from ulprit._results.verdict import Verdict, worst
+
+if TYPE_CHECKING:
+    from ulprit._drift.walk import Finding, Walk
+
+
+def require_torch(purpose: str) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise UsageError(f"{purpose} needs PyTorch: install ulprit with its [torch] extra.")
+
+
+def _op(finding: "Finding") -> OpDiff:
+    step, judgement = finding.a or finding.b, finding.judgement
+    assert step is not None
+    return OpDiff(
+        op=step.name,
+        index_a=finding.a.number if finding.a else None,
+        index_b=finding.b.number if finding.b else None,
+        location=step.location,
+        location_b=finding.b.location if finding.b else None,
+        called_from=step.called_from,
+        code=step.code,
+        **{name: value for name, value in vars(judgement).items() if name != "equivalent"},
+    )
+
+
+def _by_line(findings: "list[Finding]") -> list[OpDiff]:
+    firsts: dict[object, OpDiff] = {}
+    counts: Counter[object] = Counter()
+    for op in (_op(finding) for finding in findings if finding.stands):
+        key = op.op, op.location, op.verdict, op.kind
+        firsts.setdefault(key, op)
+        counts[key] += 1
+    return [dataclasses.replace(op, count=counts[key]) for key, op in firsts.items()]
+
+
+def _blind_spots(a: Run, b: Run) -> list[str]:
+    found = []
+    for side, run in (("A", a), ("B", b)):
+        found += [f"in {side}, {reason}" for reason in run.blind_spots]
+        found += [f"in {side}, the script failed with status {run.status}"] * bool(run.status)
+    return found
+
+
+def _notes(walk: "Walk", a: Run, b: Run) -> list[str]:
+    notes = [f"An argument changed, but no bit of the result, in {change}" for change in walk.harmless]
+    if walk.flip is not None:
+        notes.append(
+            f"{walk.flip.name} at {walk.flip.location} turned an inherited difference into another index, "
+            "mask or special value, so what follows it can be far apart."
+        )
+    if walk.escapes.result is not None:
+        size, step = walk.escapes.result
+        notes.append(f"Values that left PyTorch differ by up to {size:.2g} (relative), at {step.location}.")
+    if a.args != b.args:
+        notes.append(f"The script's arguments were {a.args} in A and {b.args} in B.")
+    return notes
+
+
+def _identical(a: Run, b: Run) -> bool:
+    return len(a.steps) == len(b.steps) and all(
+        (x.name, x.inputs, x.outputs, x.options) == (y.name, y.inputs, y.outputs, y.options)
+        for x, y in zip(a.steps, b.steps, strict=True)
+    )
+
+
+def compare(a: Run, b: Run, names: tuple[str, str]) -> Drift:
+    ops, notes, matched, differing = list[OpDiff](), list[str](), len(a.steps), 0
+    if not _identical(a, b):
+        require_torch("Comparing recordings that differ")
+        from ulprit._drift.walk import Walk
+
+        pairs, walk = alignment.align(a.steps, b.steps), Walk(a, b)
+        with _terminal.progress("Judging ops", len(pairs)) as advance:
+            walk.go(pairs, advance)
+        ops, notes, matched, differing = (
+            _by_line(walk.findings),
+            _notes(walk, a, b),
+            len(pairs),
+            walk.differing,
+        )
+    blind_spots = _blind_spots(a, b) + ["the runs have no op in common"] * (not matched)
+    verdict = worst([Verdict.INCONCLUSIVE if blind_spots else Verdict.ROUNDING, *(op.verdict for op in ops)])
+    lead = next((op for op in ops if op.verdict == verdict), None)
+    if verdict == Verdict.INCONCLUSIVE and (lead is None or a.status or b.status):
+        summary = blind_spots.pop(0)
+    elif lead is None:
+        summary = f"the runs are identical, bit for bit, in {count(matched, 'op')}"
+    elif verdict == Verdict.ROUNDING:
+        summary = f"the runs differ only by rounding, first in {lead.title}"
+    else:
+        summary = HEADLINES[lead.kind].format(lead.title)
+    return Drift(
+        verdict=verdict,
+        summary=summary,
+        a=names[0],
+        b=names[1],
+        identical=verdict == Verdict.ROUNDING and not ops,
+        first_difference=ops[0] if ops else None,
+        first_beyond_rounding=lead if verdict == Verdict.BUG else None,
+        ops=tuple(ops),
+        matched=matched,
+        differing=differing,
+        only_in_a=len(a.steps) - matched,
+        only_in_b=len(b.steps) - matched,
+        environment={
+            name: (a.environment.get(name), b.environment.get(name)) for name in a.environment | b.environment
+        },
+        notes=(*(f"{reason[0].upper()}{reason[1:]}." for reason in blind_spots), *notes),
+    )

@@ -1,0 +1,239 @@
+"""Judges what two runs made of their inputs, each against the exact value on its own inputs."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from ulprit._arrays import Array
+from ulprit._budget.allowance import SIGMAS, Floats, as_bits
+from ulprit._diff.results import against
+from ulprit._drift import yardstick
+from ulprit._drift.expressions import Expression
+from ulprit._drift.results import Kind
+from ulprit._drift.yardstick import Yardstick, distance, flat, relative, rms
+from ulprit._results import text
+from ulprit._results.verdict import Verdict
+from ulprit._shadow import ops
+
+# Two formulas are one function if they agree to this, which lets a constant be rounded to float32 twice.
+_SAME_FUNCTION = 2.0**-22
+# The budget of one element is about 5 honest errors wide. A formula whose typical error is 4 budgets of the
+# other's has lost over 4 bits, more than a few extra roundings can.
+_COARSER = 4.0
+# Errors whose sizes are within 5% do not tell the sides apart.
+_TIE = 1.05
+_SEVERITY = {Verdict.ROUNDING: 0, Verdict.INCONCLUSIVE: 1, Verdict.BUG: 2}
+_ESTIMATE = "There is no exact value for it here, so rounding was estimated from its dtype and scale."
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    kind: Kind
+    notes: tuple[str, ...] = ()
+    inherited: float | None = None
+    added: float | None = None
+    error_a: float | None = None
+    error_b: float | None = None
+    nearer: str | None = None
+    equivalent: bool = False
+    """Whether the two sides are the same function, which is more than being within rounding."""
+
+    def but(self, verdict: Verdict, kind: Kind, *notes: str) -> "Judgement":
+        return dataclasses.replace(self, verdict=verdict, kind=kind, notes=(*notes, *self.notes))
+
+
+def _recorded(expression: Expression) -> list[Array]:
+    return [expression.run.array(value) for value in expression.results]
+
+
+def _worst(judgements: Sequence[Judgement]) -> Judgement:
+    found = max(judgements, key=lambda j: (_SEVERITY[j.verdict], bool(j.added)))
+    return dataclasses.replace(found, equivalent=all(j.equivalent for j in judgements))
+
+
+def _place(at: int, array: Array) -> str:
+    shape = array.bits.shape if not array.format.packed else (2 * array.bits.size,)
+    return f"At {text.index_text(tuple(map(int, np.unravel_index(at, shape))))}, " if shape else ""
+
+
+def _largest(a: Array, b: Array, added: Floats, truth: Floats | None = None) -> str:
+    at = int(np.argmax(np.nan_to_num(np.abs(added), nan=np.inf)))
+    exact = "" if truth is None else f"; the exact value is {truth[at]:.9g}"
+    return f"{_place(at, a)}A has {against(flat(a)[at], flat(b)[at])} in B{exact}."
+
+
+def by_estimate(a: Sequence[Array], b: Sequence[Array]) -> Judgement:
+    found = []
+    for first, second in zip(a, b, strict=True):
+        if first.shape != second.shape or first.complex != second.complex:
+            return different_shapes(first.shape, second.shape)
+        verdict, gap = yardstick.estimated(first, second), distance(flat(first), flat(second))
+        notes = () if verdict == Verdict.ROUNDING else (_largest(first, second, gap),)
+        kind = Kind.ROUNDING if verdict == Verdict.ROUNDING else Kind.KERNEL
+        found.append(Judgement(verdict, kind, notes, added=relative(gap, flat(first))))
+    return _worst(found)
+
+
+def different_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> Judgement:
+    note = f"The result is {text.shape_text(a)} in A and {text.shape_text(b)} in B."
+    return Judgement(Verdict.BUG, Kind.SHAPE, (note,))
+
+
+def _reproduced(expression: Expression, here: list[Array] | None) -> bool:
+    recorded = _recorded(expression)
+    return here is not None and all(
+        x.format == y.format and np.array_equal(x.bits, y.bits) for x, y in zip(here, recorded, strict=True)
+    )
+
+
+def same_op(a: Expression, b: Expression, same_inputs: bool) -> Judgement | None:
+    """None if the op added nothing: one kernel, this PyTorch's, gives both results from their inputs."""
+    here = [] if same_inputs else [yardstick.run_here(side) for side in (a, b)]
+    if here and _reproduced(a, here[0]) and _reproduced(b, here[1]):
+        return None
+    gots_a, gots_b = _recorded(a), _recorded(b)
+    for x, y in zip(gots_a, gots_b, strict=True):
+        if x.shape != y.shape:
+            found = different_shapes(x.shape, y.shape)
+            return found if same_inputs else found.but(Verdict.INCONCLUSIVE, Kind.SHAPE)
+    same_types = [v.dtype for v in a.results] == [v.dtype for v in b.results]
+    first = Yardstick.of(a, a.tensors())
+    second = first if same_inputs and same_types else Yardstick.of(b, b.tensors())
+    if first is not None and second is not None:
+        return _worst([_output(k, gots_a[k], gots_b[k], first, second) for k in range(len(gots_a))])
+    found = (
+        dataclasses.replace(by_estimate(gots_a, gots_b), added=None) if here else by_estimate(gots_a, gots_b)
+    )
+    if found.verdict == Verdict.ROUNDING:
+        return found.but(Verdict.ROUNDING, Kind.ROUNDING, _ESTIMATE)
+    if here and here[0] is not None and here[1] is not None:
+        own = _worst([by_estimate(here[0], gots_a), by_estimate(here[1], gots_b)])
+        if own.verdict == Verdict.ROUNDING:
+            return own.but(Verdict.ROUNDING, Kind.ROUNDING, _ESTIMATE)
+    if a.ordered[0].name in ops.AMBIGUOUS:
+        return found.but(
+            Verdict.INCONCLUSIVE, Kind.UNJUDGED, "Its result is defined only up to a sign or an order."
+        )
+    if not same_inputs:
+        why = "Its inputs differ and it has no exact value here, so what it added is unknown."
+        return found.but(Verdict.INCONCLUSIVE, Kind.UNJUDGED, why)
+    return found.but(found.verdict, found.kind, _ESTIMATE)
+
+
+def other_ops(a: Expression, b: Expression, crossed: Sequence[Tensor] | None) -> Judgement:
+    """`crossed` has B's values for the inputs of `a`, or is None if they are the same as A's."""
+    gots_a, gots_b = _recorded(a), _recorded(b)
+    first, second = Yardstick.of(a, a.tensors()), Yardstick.of(b, b.tensors())
+    cross = first if crossed is None else Yardstick.of(a, crossed)
+    if first is None or second is None or cross is None:
+        found = by_estimate(gots_a, gots_b)
+        if found.verdict == Verdict.ROUNDING:
+            return found.but(Verdict.ROUNDING, Kind.ROUNDING, _ESTIMATE)
+        return found.but(Verdict.INCONCLUSIVE, Kind.UNJUDGED, "There is no exact value for these ops here.")
+    return _worst([_output(k, gots_a[k], gots_b[k], first, second, cross) for k in range(len(gots_a))])
+
+
+def _output(
+    k: int, a: Array, b: Array, first: Yardstick, second: Yardstick, cross: Yardstick | None = None
+) -> Judgement:
+    got_a, got_b, truth_a, truth_b = flat(a), flat(b), first.truths[k], second.truths[k]
+    # What A's function gives on B's inputs: up to there the difference is inherited.
+    carried = truth_b if cross is None else cross.truths[k]
+    inherited, changed = distance(truth_a, carried), distance(carried, truth_b)
+    added = distance(inherited, distance(got_a, got_b))
+    found = Judgement(
+        Verdict.ROUNDING,
+        Kind.ROUNDING,
+        inherited=relative(inherited, truth_a),
+        added=relative(added, truth_a),
+        equivalent=bool(np.isfinite(changed).all()) and relative(changed, truth_b) <= _SAME_FUNCTION,
+    )
+    if cross is not None and (verdict := _formulas(k, changed, cross, second)) != Verdict.ROUNDING:
+        return found.but(verdict, Kind.OPS, _largest(a, b, changed))
+
+    errors = distance(truth_a, got_a), distance(truth_b, got_b)
+    sizes = [relative(error, truth) for error, truth in zip(errors, (truth_a, truth_b), strict=True)]
+    lost = [int((~np.isfinite(error)).sum()) for error in errors]
+    ranks = lost if lost[0] != lost[1] else sizes
+    nearer = None if max(ranks) <= _TIE * min(ranks) else "a" if ranks[0] < ranks[1] else "b"
+    error_a, error_b = (np.inf if count else size for count, size in zip(lost, sizes, strict=True))
+    found = dataclasses.replace(found, error_a=error_a, error_b=error_b, nearer=nearer)
+    exact = None if inherited.any() else truth_a
+    special = _special_changes(k, a, b, first, second)
+    if special.any():
+        count = (
+            f"{special.sum():,} of {special.size:,} values are a number, an infinity or NaN in only one run."
+        )
+        return found.but(Verdict.BUG, Kind.SPECIAL_VALUES, count, _largest(a, b, special * 1.0, exact))
+    if a.format.is_float and (cross is not None or a.format != b.format):
+        for side, error, other in (("A", errors[0], second), ("B", errors[1], first)):
+            if rms(error) > _COARSER * rms(other.allowed(k)):
+                why = f"{side} rounds far more coarsely than the other run's dtypes and formula allow."
+                types = [f"The result is {a.dtype_name} in A and {b.dtype_name} in B."] * (
+                    a.format != b.format
+                )
+                return found.but(Verdict.BUG, Kind.PRECISION, why, *types, _largest(a, b, added, exact))
+
+    verdicts = first.verdict(k, a), second.verdict(k, b)
+    outside = " and ".join(side for side, v in zip("AB", verdicts, strict=True) if v != Verdict.ROUNDING)
+    if not outside:
+        return found
+    # A flaw that both kernels have is no drift, so B's error is also judged with A's taken off.
+    with np.errstate(all="ignore"):
+        shifted = truth_b + errors[1] - errors[0]
+    shifted = np.where(np.isfinite(shifted), shifted, np.where(distance(got_a, got_b) == 0, truth_b, got_b))
+    if all(v != Verdict.ROUNDING for v in verdicts) or a.format.is_float:
+        between = second.verdict(k, as_bits(shifted))
+        if between == Verdict.ROUNDING and _mostly_shared(*errors):
+            shared = (
+                "Both runs are about as far from the exact value, which is further than rounding explains."
+            )
+            return found.but(Verdict.ROUNDING, Kind.ROUNDING, shared)
+    verdict = max(verdicts, key=_SEVERITY.__getitem__)
+    why = f"{outside} {'are' if len(outside) > 1 else 'is'} outside the rounding budget."
+    return found.but(verdict, Kind.KERNEL, why, _largest(a, b, added, exact))
+
+
+def _mostly_shared(a: Floats, b: Floats) -> bool:
+    """Whether two errors are nearer to each other than to zero."""
+    gap = distance(a, b)
+    return bool(np.isfinite(gap).all()) and rms(gap) <= min(rms(a), rms(b))
+
+
+def _formulas(k: int, changed: Floats, cross: Yardstick, second: Yardstick) -> Verdict:
+    """Whether the exact values of two formulas on the same inputs are within either one's rounding."""
+    if not changed.any() or (
+        not second.double
+        and (np.abs(changed) <= _SAME_FUNCTION * np.nan_to_num(np.abs(second.truths[k]), posinf=0)).all()
+    ):
+        return Verdict.ROUNDING
+    verdicts = second.verdict(k, as_bits(cross.truths[k])), cross.verdict(k, as_bits(second.truths[k]))
+    return min(verdicts, key=_SEVERITY.__getitem__)
+
+
+def _special_changes(k: int, a: Array, b: Array, first: Yardstick, second: Yardstick) -> np.ndarray:
+    """Where just one run has a number, an infinity or NaN, and neither inputs nor rounding can be why.
+
+    The contract lets a kernel saturate or not, but a change from one to the other changes a program's results.
+    """
+
+    def sort(values: Floats) -> Floats:
+        return np.where(np.isfinite(values), 0.0, values)
+
+    differing = distance(sort(flat(a)), sort(flat(b))) != 0
+    if not differing.any():
+        return np.asarray(differing)
+    format = min(a.format, b.format, key=lambda f: f.max)
+    edge = format.max + float(format.ulp(format.max)) / 2 if format.bits < 64 else np.inf
+    truth_a, truth_b = first.truths[k], second.truths[k]
+    sigma = np.maximum(first.sigma(k), second.sigma(k))
+    with np.errstate(all="ignore"):
+        alike = (distance(sort(truth_a), sort(truth_b)) == 0) & (
+            (abs(truth_a) >= edge) == (abs(truth_b) >= edge)
+        )
+        in_doubt = np.isinf(sigma) | (abs(abs(truth_a) - edge) < SIGMAS * sigma)
+    return np.asarray(differing & alike & ~in_doubt)

@@ -1,0 +1,127 @@
+"""Runs a script and writes its ops on a tape."""
+
+import contextlib
+import json
+import linecache
+import os
+import pickle
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ulprit import _script
+from ulprit._drift import environment
+from ulprit._drift.tape import Tape
+from ulprit._shadow import trace
+
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(_script.__file__) + os.sep,
+    contextlib.__file__,
+)
+_COMPILED = "code under torch.compile ran eagerly, so its compiled kernels were not seen"
+_SOURCE_WIDTH = 160
+
+
+class Taken(NamedTuple):
+    metadata: dict[str, Any]
+    steps: bytes
+    contents: dict[str, bytes]
+
+
+class _Listener:
+    def __init__(self, script: str, tape: Tape) -> None:
+        self.blind_spots: dict[str, None] = {}
+        self.settings: dict[str, dict[str, None]] = {}
+        self._script, self._tape = os.path.abspath(script), tape
+        self._sites: dict[object, dict[str, str]] = {}
+
+    def blind(self, reason: str) -> None:
+        self.blind_spots[reason] = None
+
+    def step(self, step: dict[str, Any], contents: dict[str, memoryview]) -> int | None:
+        site = step["op"], *self._lines()
+        if site not in self._sites:
+            self._sites[site] = _describe(*site[1:])
+            for name, value in environment.settings().items():
+                self.settings.setdefault(name, {})[value] = None
+        return self._tape.add(step | self._sites[site], contents, site)
+
+    def _lines(self) -> tuple[tuple[str, int] | None, tuple[str, int] | None]:
+        """The innermost line outside PyTorch, and the innermost line of the script."""
+        frame: Any = sys._getframe(2)
+        inner = None
+        while frame is not None:
+            file = frame.f_code.co_filename
+            if not file.startswith(_LIBRARIES):
+                inner = inner or (file, frame.f_lineno)
+                if file == self._script:
+                    outer = file, frame.f_lineno
+                    break
+            self._watch(frame)
+            frame = frame.f_back
+        else:
+            return inner, None
+        while "torch._dynamo" in sys.modules and (frame := frame.f_back) is not None:
+            self._watch(frame)
+        return inner, outer
+
+    def _watch(self, frame: Any) -> None:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename.startswith(_LIBRARIES):
+            self.blind(_COMPILED)
+
+
+def _describe(inner: tuple[str, int] | None, outer: tuple[str, int] | None) -> dict[str, str]:
+    if inner is None:
+        return {}
+    found = {
+        "location": f"{os.path.basename(inner[0])}:{inner[1]}",
+        "code": linecache.getline(*inner).strip()[:_SOURCE_WIDTH],
+    }
+    if outer is not None and outer != inner:
+        found["called_from"] = f"{os.path.basename(outer[0])}:{outer[1]}"
+    return found
+
+
+def _host_generators() -> dict[str, str]:
+    states: dict[str, object] = {"random": random.getstate()}
+    if "numpy" in sys.modules:
+        _, key, position, *_ = sys.modules["numpy"].random.get_state()
+        states["numpy.random"] = key.tolist(), position
+    return {name: trace.digest(repr(state).encode()) for name, state in states.items()}
+
+
+def record(script: str, args: Sequence[str], limit: int) -> Taken:
+    """Runs the script in this process. If it raises, the traceback is printed and the steps so far are kept."""
+    metadata: dict[str, Any] = {"script": os.path.basename(script), "args": list(args), "limit": limit}
+    # The header holds JSON inside JSON, which doubles each escape.
+    tape = Tape(limit, len(json.dumps(json.dumps(metadata))))
+    listener, process, unused = _Listener(script, tape), os.getpid(), _host_generators()
+    outcome = _script.run(script, args, trace.Tracer(listener).tracing())
+    outcome.print_error()
+    if os.getpid() != process:
+        sys.exit(outcome.status)
+    if tape.full:
+        listener.blind(f"the size limit ended the recording after {tape.count:,} ops")
+    metadata |= {
+        "status": outcome.status,
+        "steps": tape.count,
+        "dropped": tape.dropped,
+        "blind_spots": list(listener.blind_spots),
+        "environment": environment.fixed() | {name: ", ".join(v) for name, v in listener.settings.items()},
+        "generators": {
+            name: state for name, state in _host_generators().items() if state != unused.get(name)
+        },
+    }
+    return Taken(metadata, tape.finish(), tape.contents)
+
+
+def record_for_parent(spool: str, limit: str, script: str, *args: str) -> None:
+    """In another interpreter: hands the recording to the process that started this one."""
+    taken = record(script, args, int(limit))
+    with open(f"{spool}.partial", "wb") as file:
+        pickle.dump(tuple(taken), file, protocol=5)
+    os.replace(f"{spool}.partial", spool)

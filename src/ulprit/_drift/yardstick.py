@@ -1,0 +1,128 @@
+"""The exact value of an expression, and what rounding may do to it."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from ulprit import _arrays, formats
+from ulprit._arrays import Array
+from ulprit._budget import Budget
+from ulprit._budget.allowance import SIGMAS, Floats, as_bits
+from ulprit._check import budget
+from ulprit._diff import noise
+from ulprit._drift.expressions import Expression
+from ulprit._results.verdict import Verdict
+from ulprit._shadow.tape import UnfollowableError
+
+# Where the budget is only an estimate, an error must be this many times as large to be a bug, as in `check`.
+_GROSS = 16.0
+_FLOAT64 = formats.get("float64")
+# The noise model adds in float32, and float64's errors are smaller by the ratio of their roundoffs.
+_TO_FLOAT64 = _FLOAT64.eps / formats.get("float32").eps
+
+
+def flat(array: Array) -> Floats:
+    return array.values().reshape(-1)
+
+
+def distance(a: Floats, b: Floats) -> Floats:
+    """b - a, and 0 where both are the same infinity or NaN."""
+    with np.errstate(all="ignore"):
+        return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, b - a)
+
+
+def rms(values: Floats) -> float:
+    size = np.abs(values[np.isfinite(values)])
+    top = float(size.max(initial=0))
+    return top * float(np.sqrt(np.mean(np.square(size / top)))) if top else 0.0
+
+
+def relative(difference: Floats, values: Floats) -> float:
+    """The ratio of their norms. A mask of -1e9 is left out, because it would hide every difference."""
+    counted = noise.without_masks(values) | (values == 0)
+    size, scale = rms(difference[counted]), rms(values[counted])
+    return size / scale if scale else float(size > 0)
+
+
+def estimated(a: Array, b: Array) -> Verdict:
+    """How `ulprit diff` would judge two tensors, for which there is no exact value."""
+    if a.shape != b.shape or a.complex != b.complex:
+        return Verdict.BUG
+    format, first, second = min(a.format, b.format, key=lambda f: f.bits), flat(a), flat(b)
+    gap, size = np.abs(distance(first, second)), np.nan_to_num(np.maximum(abs(first), abs(second)), posinf=0)
+    near, far = noise.estimate(format, noise.scale(first, second))
+    if (gap <= near.allowed(size)).all():
+        return Verdict.ROUNDING
+    return Verdict.INCONCLUSIVE if (gap <= far.allowed(size)).all() else Verdict.BUG
+
+
+def run_here(expression: Expression) -> list[Array] | None:
+    """What this PyTorch gives, or None if it cannot run the expression."""
+    tensors = expression.tensors()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return [_arrays.as_array(result) for result in expression(*tensors)]
+    except Exception:
+        # The op may be another version's or another device's, and then any error can come.
+        return None
+
+
+class Yardstick:
+    def __init__(self, derived: Budget, double: bool) -> None:
+        self._budget = derived
+        self.double = double
+        """Whether all of its arithmetic is in float64."""
+        self.truths = [allowance.truth for allowance in derived._stages[0]]
+
+    @classmethod
+    def of(cls, expression: Expression, tensors: Sequence[Tensor]) -> "Yardstick | None":
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                derived = budget(expression, tensors)
+        except Exception:
+            return None
+        if derived._obstacle is not None:
+            return None
+        if [item.shape for item in derived._numeric] != [value.shape for value in expression.results]:
+            return None
+        made = [value for step in expression.ordered for value in step.outputs] + expression.results
+        return cls(derived, all(v.dtype in ("float64", "complex128") for v in made if v.is_float))
+
+    def _truth_bits(self) -> list[Array]:
+        return [as_bits(a.nearest(a.truth)) for a in self._budget._stages[0]]
+
+    def sigma(self, index: int) -> Floats:
+        return self._budget._stages[-1][index].sigma * (_TO_FLOAT64 if self.double else 1.0)
+
+    def allowed(self, index: int) -> Floats:
+        allowance = self._budget._stages[-1][index]
+        if allowance.format != _FLOAT64:
+            return allowance.detail(as_bits(allowance.truth))[1]
+        floor = noise.estimate(_FLOAT64, noise.scale(allowance.truth)).near
+        # The truth is a float64 result itself, and so is as far off as the value that it judges.
+        return floor.allowed(np.nan_to_num(np.abs(allowance.truth), posinf=0)) + 2 * SIGMAS * self.sigma(
+            index
+        )
+
+    def verdict(self, index: int, got: Array) -> Verdict:
+        assert self._budget._program is not None
+        estimate = bool(self._budget._program.opaque)
+        if self._budget._stages[0][index].format == _FLOAT64:
+            with np.errstate(all="ignore"):
+                gap, allowed = np.abs(distance(self.truths[index], flat(got))), self.allowed(index)
+                ratios = np.nan_to_num(np.where((gap == 0) | np.isinf(allowed), 0, gap / allowed), nan=np.inf)
+            worst, estimate = float(ratios.max(initial=0)), True
+            passed = worst <= 1
+        else:
+            gots = self._truth_bits()
+            gots[index] = got._replace(bits=np.ascontiguousarray(got.bits))
+            try:
+                allowances, measures = self._budget._settle(gots)
+            except UnfollowableError:
+                return Verdict.INCONCLUSIVE
+            passed, worst = allowances[index].admits(measures[index]), measures[index].worst
+        if passed:
+            return Verdict.ROUNDING
+        return Verdict.INCONCLUSIVE if estimate and worst < _GROSS else Verdict.BUG
