@@ -8,6 +8,7 @@ from ulprit._budget import Budget
 from ulprit._budget.running import run_kernel
 from ulprit._check.gradients import with_gradients
 from ulprit._contract import Contract
+from ulprit._diagnosis import diagnosed
 from ulprit._errors import UsageError
 from ulprit._results.report import Report, deliver
 from ulprit._shadow.inputs import Inputs
@@ -46,7 +47,7 @@ def budget(
 def check_against(kernel: Callable[..., Any], budget: Budget) -> Report:
     """Run the kernel on copies of the budget's arguments, and judge it. Raises for no verdict."""
     function = kernel if budget._gradients is None else with_gradients(kernel, budget._gradients, "kernel")
-    return run_kernel(function, budget).report
+    return diagnosed(function, budget, run_kernel(function, budget))
 
 
 def check(

@@ -1,0 +1,151 @@
+"""A failure, and the means to experiment on it."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulprit._arrays import Array
+from ulprit._budget import Budget, editing
+from ulprit._budget.allowance import Floats, as_bits
+from ulprit._budget.budget import Judgement
+from ulprit._budget.estimate import flat
+from ulprit._budget.expected import pair_outputs
+from ulprit._budget.running import call_kernel, run_kernel
+from ulprit._results.verdict import Verdict
+from ulprit._shadow.inputs import Call, Inputs, arrays_of
+from ulprit._shadow.machine import Policy
+from ulprit._shadow.program import Program
+from ulprit._shadow.tape import UnfollowableError
+
+Mask = NDArray[np.bool_]
+# Replays may compute this many elements in all (a few seconds), but no case gets fewer than this many.
+_REPLAY_WORK, _LEAST_REPLAYS = 1 << 29, 24
+# The cost of one node's bookkeeping, in elements.
+NODE_WORK = 20_000
+
+
+class Fit(NamedTuple):
+    """How the kernel's output fares against some other truth."""
+
+    energy: float
+    """The mean squared error, in standard errors."""
+    outside: int
+
+
+class Case:
+    """The first output that is outside its budget. All its arrays are flat."""
+
+    def __init__(
+        self, kernel: Callable[..., Any], budget: Budget, judgement: Judgement, index: int | None = None
+    ) -> None:
+        assert budget._program is not None
+        self.kernel, self.budget, self.program, self.report = (
+            kernel,
+            budget,
+            budget._program,
+            judgement.report,
+        )
+        verdicts = [output.verdict for output in self.report.outputs]
+        self.index = verdicts.index(Verdict.BUG) if index is None else index
+        self.expected = budget._numeric[self.index]
+        self.allowance = judgement.allowances[self.index]
+        self.got, self.truth = judgement.gots[self.index].values().reshape(-1), self.allowance.truth
+        self.ratios, self.allowed = self.allowance.detail(as_bits(self.got))
+        self.bad: Mask = self.ratios > 1
+        self.call: Call = self.program.inputs.call
+        self.replays_left = max(
+            _LEAST_REPLAYS, _REPLAY_WORK // (self.program.work + NODE_WORK * len(self.program.nodes) + 1)
+        )
+
+    @property
+    def passes(self) -> bool:
+        return self.report.outputs[self.index].verdict == Verdict.ROUNDING
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.expected.flat_shape
+
+    @cached_property
+    def unit(self) -> Floats:
+        """Each element's whole standard error."""
+        return np.hypot(self.allowance.sigma, self.allowance.format.ulp(self.truth) / math.sqrt(12))
+
+    @cached_property
+    def errors(self) -> Floats:
+        """In standard errors; zero where that has no meaning."""
+        return np.nan_to_num((self.got - self.truth) / self.unit, nan=0, posinf=0, neginf=0)
+
+    @cached_property
+    def lost(self) -> Mask:
+        """The bad elements that are not just off, but infinite, NaN, saturated or zero."""
+        ends = (self.got == 0) | (np.abs(self.got) >= self.allowance.format.max) | np.isnan(self.got)
+        lost: Mask = self.bad & ends
+        return lost
+
+    @cached_property
+    def baseline(self) -> Fit:
+        return self.fit(self.truth)
+
+    def fit(self, truth: Floats, spread: Floats | float = 1.0) -> Fit:
+        """The better of that truth as it is, and as an honest last rounding leaves it."""
+        truth = np.ascontiguousarray(truth)
+        flips = (
+            None
+            if self.allowance.other is None
+            else np.where(truth == self.truth, self.allowance.other, truth)
+        )
+        other = dataclasses.replace(
+            self.allowance, truth=truth, sigma=self.allowance.sigma * spread, other=flips, whole=None
+        )
+        plain = other.measure(as_bits(self.got))
+        if truth is self.truth:
+            return Fit(plain.rms**2, plain.outside)
+        rounded = dataclasses.replace(other, truth=other.nearest(truth)).measure(as_bits(self.got))
+        return Fit(min(plain.rms, rounded.rms) ** 2, min(plain.outside, rounded.outside))
+
+    def replay(self, policy: Policy) -> Floats | None:
+        """The output under a policy; None if that cannot be had, or the allowance of replays is spent."""
+        if self.replays_left <= 0:
+            return None
+        self.replays_left -= 1
+        try:
+            return flat(self.program.replay(policy)[self.index], self.allowance.format)
+        except UnfollowableError:
+            return None
+
+    def edit(self, change: Callable[[Floats], Floats], names: list[str] | None = None) -> Call:
+        return editing.edited(self.call, change, names)
+
+    def _program_on(self, call: Call, **contract: Any) -> Program:
+        return Program(
+            self.program._reference, Inputs(*call), dataclasses.replace(self.program.contract, **contract), 0
+        )
+
+    def rerun(self, call: Call, **contract: Any) -> "Case | None":
+        """The whole check on other arguments or under a wider contract; None where either side refuses."""
+        try:
+            budget = Budget._derive(self._program_on(call, **contract))
+            judgement = run_kernel(self.kernel, budget, pictures=False)
+        except Exception:
+            return None
+        same = judgement.gots and len(judgement.allowances[self.index].truth) == len(self.truth)
+        return Case(self.kernel, budget, judgement, self.index) if same else None
+
+    def outputs_on(self, call: Call) -> tuple[Floats, Floats] | None:
+        """The kernel's output and the truth on other arguments, without the cost of a budget."""
+        try:
+            truth = flat(self._program_on(call).truth[self.index], self.allowance.format)
+            copy = Inputs(*call).for_kernel()
+            output, expected = call_kernel(self.kernel, copy), self.budget._expected
+            values = dict(
+                zip([e.name for e in expected], pair_outputs(expected, output), strict=False)
+            ) | arrays_of(copy)
+            got: Array | None = self.expected.take(values[self.expected.name])
+        except Exception:
+            return None
+        return None if got is None or len(truth) != len(self.truth) else (got.values().reshape(-1), truth)

@@ -1,0 +1,65 @@
+"""A hypothesis predicts the kernel's output. The kernel is then judged against the prediction."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ulprit._budget.allowance import Floats
+from ulprit._diagnosis.case import Case, Fit
+from ulprit._results.report import Diagnosis
+
+# An honest kernel's mean squared error is about 1, or up to 2 with one more rounding.
+_HONEST_ENERGY = 1.3
+# A narrowed value that the kernel computes in another way lands on the other side of a tie now and then.
+_LEFT_OVER = 0.1
+# Rounding errors are as good as random, so a prediction that removes this much of many did not guess them.
+_PARTLY, _MANY = 0.6, 64
+# A hypothesis whose energy is this near the best one's is named too.
+_RIVAL = 0.31
+
+
+class Hypothesis(NamedTuple):
+    diagnosis: Diagnosis
+    prediction: Floats | None
+    penalty: float = 0.0
+    """Added to the energy in ranking: a hypothesis with free parameters must fit better to win."""
+    spread: Floats | float = 1.0
+    """The factor by which it changes the standard errors."""
+
+
+def _explains(case: Case, fit: Fit) -> bool:
+    before = case.baseline
+    if fit.outside > _LEFT_OVER / 2 * before.outside:
+        return False
+    if before.outside:
+        return fit.energy <= max(2 * _HONEST_ENERGY, 1 + _LEFT_OVER * before.energy)
+    return fit.energy <= min(_HONEST_ENERGY, 0.95 * before.energy)
+
+
+class Contest:
+    """Keeps the hypotheses that explain the failure, and the one that explains the most of it in part."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._whole: list[tuple[float, int, Diagnosis]] = []
+        self._least = _PARTLY * float(np.square(case.errors).sum())
+        self.partial: Diagnosis | None = None
+
+    def enter(self, hypotheses: Iterable[Hypothesis], partly: bool = False) -> None:
+        case = self._case
+        for diagnosis, prediction, penalty, spread in hypotheses:
+            if prediction is None or np.array_equal(prediction, case.truth, equal_nan=True):
+                continue
+            fit = case.fit(prediction, spread)
+            if _explains(case, fit):
+                self._whole.append((fit.energy + penalty, len(self._whole), diagnosis))
+            elif partly and len(case.got) >= _MANY:
+                left = float(np.square((case.got - prediction) / case.unit)[case.errors != 0].sum())
+                if left < self._least:
+                    self._least, self.partial = left, diagnosis
+
+    @property
+    def winners(self) -> list[Diagnosis]:
+        ranked = sorted(self._whole)
+        return [diagnosis for score, _, diagnosis in ranked if score <= ranked[0][0] + _RIVAL]
