@@ -19,8 +19,9 @@ template <class T>
 void walk(const Operand& actual, const Operand& expected, const Layout& layout, Rule rule, Tally& tally,
           Places& places) {
     Shared shared;
+    // Where the time goes into the call or into turning, a brief walk would save less than a second one costs.
+    rule.brief &= layout.size > kChunk && !layout.turned;
     if (layout.size <= kChunk) {
-        rule.brief = false;
         Worker<T> worker(actual, expected, layout, rule, shared);
         worker.run(0, layout.panels);
         tally = worker.tally;
