@@ -13,6 +13,11 @@ _ONE_ROUNDING = 0.43
 _FLOAT32_ROUNDOFF = 2.0**-24
 
 
+def _adds(node: Node) -> bool:
+    # The cast that ends a formula bears the fused op's name.
+    return node.name in _ADDITIONS and node.kind is Kind.ARITHMETIC
+
+
 def _size(value: object) -> Tensor:
     return (
         torch.as_tensor(value, dtype=None if isinstance(value, Tensor) else torch.complex128).abs().double()
@@ -30,7 +35,7 @@ class Additions:
     def __init__(self, roundoff: float, nodes: list[Node] | None) -> None:
         self._roundoff = roundoff
         self._added = (
-            None if nodes is None else {r.slot for n in nodes if n.name in _ADDITIONS for r in n.inputs}
+            None if nodes is None else {r.slot for n in nodes if _adds(n) for r in n.inputs}
         )
         self._data: set[Slot] = set()
         self._largest: dict[Ref, Tensor] = {}
@@ -45,7 +50,7 @@ class Additions:
         out = node.outputs[0]
         self._data.update(ref.slot for ref in node.outputs)
         self._note_centre(node, arguments, result)
-        if node.name not in _ADDITIONS or not out.real:
+        if not (_adds(node) and out.real):
             return None
         inherited = [self._largest.pop(ref) for ref in node.inputs if ref in self._largest]
         added_to = self._added is None or out.slot in self._added

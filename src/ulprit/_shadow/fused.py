@@ -32,6 +32,8 @@ def _formula(*names: str) -> Callable[[Formula], Formula]:
 def find(op: Any, name: str, arguments: Arguments) -> Formula | None:
     if name in ("add", "sub", "rsub"):
         return functools.partial(_scaled_add, name) if arguments["alpha"] != 1 else None
+    if name.startswith("_foreach_"):
+        return functools.partial(_for_each, op, name.removeprefix("_foreach_"))
     if name in _FORMULAS:
         return _FORMULAS[name]
     if ops.classify(name, arguments, False) is not None:
@@ -63,6 +65,32 @@ def _without_mutation(op: Any, name: str) -> Any:
 def _scaled_add(name: str, a: Arguments) -> Any:
     first, second = (a["other"], a["self"]) if name == "rsub" else (a["self"], a["other"])
     return first + second * (a["alpha"] if name == "add" else -a["alpha"])
+
+
+def _for_each(op: Any, name: str, a: Arguments) -> list[list[Tensor]]:
+    """The plain op on each tensor of the lists."""
+    schema = op._schema.arguments
+    plain = {"norm": "linalg_vector_norm", "zero": "zeros_like"}.get(name, name)
+    function = getattr(torch.ops.aten, plain, None)
+    if function is None or op._overloadname.endswith("out"):
+        raise NotImplementedError
+    keywords = {s.name: a[s.name] for s in schema if s.kwarg_only and a[s.name] != s.default_value}
+    if name in ("addcmul", "addcdiv"):
+        return [[function(x, y, z, value=value) for x, y, z, value in _rows([a[s.name] for s in schema])]]
+    return [[function(*row, **keywords) for row in _rows([a[s.name] for s in schema if not s.kwarg_only])]]
+
+
+def _rows(columns: list[Any]) -> list[list[Any]]:
+    count = max(len(column) for column in columns if isinstance(column, list))
+    return [[column[i] if isinstance(column, list) else column for column in columns] for i in range(count)]
+
+
+@_formula("ldexp")
+def _ldexp(a: Arguments) -> Tensor:
+    if not a["other"].is_floating_point():
+        raise NotImplementedError
+    result: Tensor = a["self"] * a["other"].exp2()
+    return result
 
 
 def _shifted(x: Tensor, dim: Any) -> tuple[Tensor, Tensor]:

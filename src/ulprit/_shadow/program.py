@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +22,7 @@ from ulprit._shadow.noise import Noise
 from ulprit._shadow.ops import Kind
 from ulprit._shadow.record import Recorder
 from ulprit._shadow.storages import raw
-from ulprit._shadow.tape import Arguments, Node, Ref, Slot, UnfollowableError, prune, wide
+from ulprit._shadow.tape import Arguments, Node, Ref, Slot, UnfollowableError, each, prune, wide
 
 
 @contextlib.contextmanager
@@ -37,21 +39,33 @@ def on_host() -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_random_state(values: list[Any]) -> Iterator[None]:
-    """Puts back PyTorch's and NumPy's generators, and those among `values`."""
+    """Puts back PyTorch's, NumPy's and Python's generators, and those among `values`."""
     devices = {v.device for v in values if isinstance(v, Tensor) and not v.is_cpu}
     states = [(torch.get_device_module(d), d, torch.get_device_module(d).get_rng_state(d)) for d in devices]
     generators = [
         (g, g.get_state()) for g in (torch.default_generator, *values) if isinstance(g, torch.Generator)
     ]
-    numpy_state = np.random.get_state()
+    numpy_state, python_state = np.random.get_state(), random.getstate()
     try:
         yield
     finally:
         np.random.set_state(numpy_state)
+        random.setstate(python_state)
         for generator, state in generators:
             generator.set_state(state)
         for module, device, state in states:
             module.set_rng_state(state, device)
+
+
+def _host_random_state() -> bytes:
+    return pickle.dumps((np.random.get_state(), random.getstate()))
+
+
+def _constants(nodes: list[Node], made: set[Slot]) -> list[bytes | str]:
+    """The floats that Python code put on a tape: scalars, and the slots among `made`."""
+    scalars = [repr(x) for node in nodes for x in each(float, list(node.arguments.values()))]
+    slots = dict.fromkeys(ref.slot for node in nodes for ref in node.inputs if ref.slot in made)
+    return [*scalars, *(_arrays.as_array(slot.initial).bits.tobytes() for slot in slots)]
 
 
 @dataclass(frozen=True)
@@ -72,6 +86,8 @@ class _Recording:
     recorder: Recorder
     results: list[Result]
     arguments: dict[str, Ref]
+    drew: bool
+    """Whether Python's or NumPy's generator moved."""
 
     @property
     def refs(self) -> list[Ref]:
@@ -104,7 +120,7 @@ class Program:
         self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._first = self._record(Recorder())
         self.results, self.arguments = self._first.results, self._first.arguments
-        self.obstacle = self._first.recorder.obstacle
+        self.obstacle = self._first.recorder.obstacle or (self.hidden_work() if self._first.drew else None)
         self.nodes: list[Node] = []
         self.truth: list[Tensor] = []
         self.live = False
@@ -134,7 +150,9 @@ class Program:
             try:
                 on_device = any(not tensor.is_cpu for tensor in tensors.values())
                 with keeping_random_state(values), recorder.recording(on_device):
+                    before = _host_random_state()
                     output = self._reference(*args, **kwargs)
+                    drew = _host_random_state() != before
                 results = [
                     _result(recorder, arguments, _trees.label("output", path), path, value)
                     for path, value in _trees.leaves(output)
@@ -150,7 +168,7 @@ class Program:
                 ]
             finally:
                 recorder.restore()
-        return _Recording(recorder, results, arguments)
+        return _Recording(recorder, results, arguments, drew)
 
     def _new_survey(self, nodes: list[Node] | None) -> Survey:
         slots = {
@@ -259,13 +277,19 @@ class Program:
 
     def hidden_work(self) -> str | None:
         """Runs the reference again, watching for work that no op does. Says what it saw, if anything."""
-        recorder = self._record(Recorder(verify=True)).recorder
-        if (
-            recorder.obstacle is None
-            and recorder.storages.outside.keys() - self._first.recorder.storages.outside.keys()
-        ):
+        with keeping_random_state([]):
+            random.random(), np.random.random()
+            again = self._record(Recorder(verify=True))
+        first, second = self._first.recorder, again.recorder
+        if second.obstacle is not None:
+            return second.obstacle
+        if not all(first.storages.has_met(key) for key in second.storages.outside):
             return "uses a tensor that is made by another thread or outside PyTorch"
-        return recorder.obstacle
+        before, after = (_constants(prune(r.recorder.nodes, r.refs), r.recorder.lifted) for r in (self._first, again))
+        # A cache that the first run filled gives a shorter tape, and is harmless.
+        if len(before) == len(after) and before != after:
+            return "is random or keeps a state: its constants change from call to call. Pass them in as arguments"
+        return None
 
 
 def same_bits(a: Any, b: Any) -> bool:

@@ -71,6 +71,8 @@ class Recorder(TorchDispatchMode):
         """Why the reference cannot be followed. Recording stops, but the reference runs on."""
         self.python_format: torch.dtype | None = None
         """The dtype of the last float that became a Python number."""
+        self.lifted: set[Slot] = set()
+        """The tensors that were made from Python numbers or NumPy arrays."""
         self._machine = machine
         self._open: list[str] = []
         """The fused ops whose formulas are being recorded, outermost first."""
@@ -128,7 +130,7 @@ class Recorder(TorchDispatchMode):
         arguments, name = by_name(op, args, kwargs), ops.base_name(op._opname)
         tensors = list(each(Tensor, list(arguments.values())))
         if name == "lift_fresh":
-            self.storages.create(args[0], raw(args[0]).clone())
+            self.lifted.add(self.storages.create(args[0], raw(args[0]).clone()).slot)
         for tensor in tensors:
             if tensor.requires_grad and tensor.is_leaf and identity(tensor) not in self._gradients:
                 self._gradients[identity(tensor)] = tensor, tensor.grad
@@ -139,7 +141,8 @@ class Recorder(TorchDispatchMode):
         if op.namespace == "prims" and hasattr(op, "impl_aten"):
             with self:
                 return op.impl_aten(*args, **kwargs)
-        if op.has_kernel_for_dispatch_key(_KEYS.CompositeImplicitAutograd):
+        # The op's own method also counts the compiler's Python kernels, and `_op_dk` crashes on those.
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEYS.CompositeImplicitAutograd):
             with self:
                 return op._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
         if op.namespace != "aten":
@@ -224,6 +227,14 @@ class Recorder(TorchDispatchMode):
         shadows = self._add(node)
         return result if shadows is None or op is None else shadows[0].item()
 
+    def to_list(self, tensor: Tensor) -> Any:
+        with self.noting_obstacles():
+            ref = self.storages.read(tensor)
+            self.python_format = ref.dtype if ref.real else self.python_format
+            shadows = self._add(Node(to_python, "tolist", Kind.ESCAPE, {"self": ref, "op": None}, []))
+            tensor = tensor if shadows is None else shadows[0]
+        return tensor.tolist()
+
     def _add(self, node: Node) -> list[Tensor] | None:
         node.index, node.location, node.within = len(self.nodes), user_location(), next(iter(self._open), None)
         self.nodes.append(node)
@@ -255,10 +266,15 @@ class Recorder(TorchDispatchMode):
             self._open.pop()
         result = run()
         results = [arguments[n] for n in written] if written else result
+        if isinstance(results, (list, tuple)) and not written and name.startswith("_foreach_"):
+            results = [results]
         pairs = zip(*(x if isinstance(x, (tuple, list)) else [x] for x in (results, stated)), strict=False)
         for tensor, value in (
             p for a, b in pairs for p in zip(each(Tensor, a), each(Tensor, b), strict=False)
         ):
+            if not written and self.storages.knows(tensor):
+                # A view that the schema does not announce.
+                continue
             if value.numel() != tensor.numel():
                 raise UnfollowableError(f"calls {name}, whose formula gives another shape")
             with self:
@@ -303,6 +319,9 @@ class _Exits(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in self._RAW and args and isinstance(args[0], Tensor) and self._recorder.obstacle is None:
+            if name == "tolist":
+                with _disable_current_modes():
+                    return self._recorder.to_list(args[0])
             if is_real(args[0].dtype):
                 self._recorder.give_up(f"leaves PyTorch through .{name}(), where its rounding cannot be seen")
             else:

@@ -51,6 +51,9 @@ class Storages:
     def knows(self, tensor: Tensor) -> bool:
         return identity(tensor) in self._entries
 
+    def has_met(self, key: int) -> bool:
+        return key in self._entries
+
     def is_outside(self, tensor: Tensor) -> bool:
         return identity(tensor) in self.outside
 
