@@ -84,4 +84,4 @@ def test_the_interpreter_s_bfloat16_stores_are_named_as_truncation():
     torch.manual_seed(0)
     args = rms_norm.generate_inputs(dtype=torch.bfloat16)
     report = ulprit.check(rms_norm_triton, rms_norm, args, raise_exception=False)
-    assert (report.verdict, report.outputs[0].bias < 0) == ("bug", True)
+    assert (report.verdict, report.causes[:1]) == ("bug", ("truncation",))

@@ -9,7 +9,8 @@ import torch._dynamo  # noqa: F401
 
 import ulprit._check
 import ulprit._html
-import ulprit._registry  # noqa: F401
+import ulprit._registry
+import ulprit._stress  # noqa: F401
 from ulprit._cli import main
 
 SOURCE = """
@@ -77,14 +78,21 @@ def test_float64_is_inconclusive(check):
 
 
 def test_stress_gradients_and_contract(check):
-    pytest.importorskip("ulprit._stress")
     for kernel, option, without, given in [
         ("no_tail", ["--stress"], 0, 1),
+        ("no_tail", ["--stress", "--without", "sizes", "--domain", "0", "9", "--trials=5"], 0, 0),
         ("no_gradient", ["--gradients"], 0, 1),
         ("narrow", ["--contract", "sums.py:narrow_contract"], 1, 0),
     ]:
         assert check(f"sums.py:{kernel}", "--dtype=half")[0] == without
         assert check(f"sums.py:{kernel}", "--dtype=half", *option)[0] == given
+
+
+def test_a_failure_is_written_as_a_test_that_fails(check, pytester):
+    assert check("sums.py:no_tail", "--dtype=half", "--stress", "--write-test=test_tail.py")[0] == 1
+    result = pytester.runpytest("test_tail.py")
+    result.assert_outcomes(failed=1)
+    assert "CheckError" in result.stdout.str()
 
 
 def test_the_seed_fixes_the_inputs_and_the_generator_s_default_the_dtype(check):
@@ -117,6 +125,7 @@ def test_files_in_packages_and_files_with_taken_names(check, pytester):
         (["sums.py:honest", "--contract=sums.py:honest"], "must be a ulprit.Contract"),
         (["sums.py:honest", "--inputs=sums.py:needs_sizes"], "def needs_sizes(dtype, "),
         (["sums.py:honest", "--html=sums.py"], "Python source"),
+        (["sums.py:honest", "--trials=5"], "--trials needs --stress"),
         (["exits.py:kernel"], "sys.exit(0)"),
         (["broken.py:kernel"], "SyntaxError"),
     ],

@@ -96,6 +96,7 @@ def one_more(x, factor=2.0, out=None): ...
         (lambda op: ulprit.register_op(abs, dtypes=torch.half), "dtypes=[torch.bfloat16]"),
         (lambda op: ulprit.register_op(abs, dtypes=[]), "dtypes=[torch.bfloat16]"),
         (lambda op: ulprit.register_op(abs, sizes={"n": 3}), 'sizes=[{"num_tokens": 1'),
+        (lambda op: ulprit.register_op(abs, stress={"range": (0, 1)}), 'stress={"domain"'),
         (lambda op: op.register_impl("native")(op), "@scale.register_impl('native_2')"),
         (lambda op: [op.register_impl("a")(op) for _ in "12"], "@scale.register_impl('a_2')"),
         (lambda op: op.register_impl(wrong_name), '@scale.register_impl("triton")'),

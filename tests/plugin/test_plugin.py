@@ -10,6 +10,7 @@ import torch._dynamo  # noqa: F401
 import ulprit._check
 import ulprit._html
 import ulprit._plugin.judge
+import ulprit._stress
 
 OP = """
 import torch, ulprit
@@ -219,7 +220,6 @@ register("forgetful", inplace=True)(lambda x, count: x.mul_(2))
 
 
 def test_stress_finds_what_check_does_not_and_asks_supports_args(run):
-    pytest.importorskip("ulprit._stress")
     source = """
 import torch, ulprit
 
@@ -241,6 +241,8 @@ def flat(x):
     result = run(source, "--ulprit-stress", "-k", "not native")
     assert result.matrix == [("overflows", "float16", "bug"), ("flat", "float16", "rounding")]
     assert result.suite["cases"][0]["report"]["search"]["failing_input"]
+    bounded = source.replace("dtypes=", "stress={'domain': (-100, 100), 'trials': 40}, dtypes=")
+    run(bounded, "--ulprit-stress", "-k", "overflows").assert_outcomes(passed=1)
 
 
 SLIGHTLY_OFF = OP + "row_sum.register_impl('off')(lambda x: row_sum(x) + 0.25)\n"

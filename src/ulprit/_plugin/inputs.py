@@ -52,6 +52,7 @@ class Inputs:
         self.dtype = _arrays.torch_dtype(dtype)
         self.native: Callable[..., Any] = op.impls[NATIVE].impl_fn
         self.contract = _contract.resolve(getattr(op, "contract", None))
+        self.stress = settings.stress_options(getattr(op, "stress", None))
         generator = getattr(op, "_input_generator", op.generate_inputs)
         if generator is None:
             raise missing_generator(getattr(op, "_variable", name))

@@ -13,6 +13,7 @@ from ulprit._registry.op import NATIVE
 from ulprit._results.report import Report
 from ulprit._results.suite import Case, Mode
 from ulprit._results.verdict import Verdict
+from ulprit._stress import stress
 
 _Kernel = Callable[..., Any]
 
@@ -75,8 +76,6 @@ class Judge:
 
 def _search(kernel: _Kernel, trials: list[Trial]) -> list[tuple[str, Report]]:
     """One search for each setting of the generator's other arguments, up to the first failure."""
-    from ulprit._stress import stress
-
     starts: dict[str, Trial] = {}
     for trial in trials:
         starts.setdefault(repr({k: v for k, v in trial.size.values.items() if not is_size(v)}), trial)
@@ -91,6 +90,7 @@ def _search(kernel: _Kernel, trials: list[Trial]) -> list[tuple[str, Report]]:
             contract=inputs.contract,
             seed=inputs.seed,
             raise_exception=False,
+            **inputs.stress,
         )
         found.append((f"a search from {trial.size}", report))
         if not report.ok:

@@ -1,7 +1,7 @@
 """An op's inputs at one size, with the budget that its providers share."""
 
+import functools
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from ulprit import _arrays, _check, _trees
@@ -25,12 +25,12 @@ class Trial:
         self.inputs, self.size = inputs, size
         self.args = inputs.generate(size.values)
 
-    @cached_property
+    @functools.cached_property
     def budget(self) -> Budget:
         inputs = self.inputs
         return _check.budget(inputs.native, self.args, contract=inputs.contract, seed=inputs.seed)
 
-    @cached_property
+    @functools.cached_property
     def native_run(self) -> tuple[Any, dict[str, Any]]:
         return run_on_copies(self.inputs.native, self.args)
 
@@ -57,4 +57,5 @@ def as_kernel(op: Any, impl: Any, trial: Trial) -> Callable[..., Any]:
                 (given.data if _arrays.is_torch(given) else given)[...] = copies[name]
         return result
 
-    return kernel
+    # The name lets a reproducer import the provider; one that works in place would fail there for that alone.
+    return kernel if spare else functools.update_wrapper(kernel, impl.impl_fn, updated=())

@@ -1,6 +1,6 @@
 """The op registry, with the names and meanings of vLLM's IR."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
 from ulprit._contract import Contract
@@ -21,6 +21,7 @@ def register_op(
     dtypes: Iterable[object] | None = None,
     sizes: Iterable[Sizes] | None = None,
     contract: Contract | None = None,
+    stress: Mapping[str, Any] | None = None,
 ) -> Op: ...
 
 
@@ -31,6 +32,7 @@ def register_op(
     dtypes: Iterable[object] | None = None,
     sizes: Iterable[Sizes] | None = None,
     contract: Contract | None = None,
+    stress: Mapping[str, Any] | None = None,
 ) -> Callable[[Callable[..., Any]], Op]: ...
 
 
@@ -42,11 +44,13 @@ def register_op(
     dtypes: Iterable[object] | None = None,
     sizes: Iterable[Sizes] | None = None,
     contract: Contract | None = None,
+    stress: Mapping[str, Any] | None = None,
 ) -> Op | Callable[[Callable[..., Any]], Op]:
     """Make a plain PyTorch function an op, as its provider "native".
 
     Under pytest each provider is tested in each of `dtypes` (float16, bfloat16 and float32 by default),
     on the input generator's arguments in `sizes` (by default a few, chosen from its signature).
+    `stress` holds the `domain`, `without` and `trials` that `--ulprit-stress` passes on.
     """
 
     def register(function: Callable[..., Any]) -> Op:
@@ -57,7 +61,8 @@ def register_op(
                 f"    @ulprit.register_op(name={example!r})"
             )
         chosen = getattr(function, "__name__", None) if name is None else name
-        op = Op(names.checked(chosen, '@ulprit.register_op(name="my_op")'), function, dtypes, sizes, contract)
+        chosen = names.checked(chosen, '@ulprit.register_op(name="my_op")')
+        op = Op(chosen, function, dtypes=dtypes, sizes=sizes, contract=contract, stress=stress)
         earlier = OPS.get(op.name)
         if earlier is not None and earlier._origin.clashes_with(op._origin):
             raise UsageError(

@@ -38,6 +38,10 @@ class Impl:
     _supports_args: Callable[..., object] | None = field(repr=False)
     _origin: names.Origin = field(repr=False)
 
+    @property
+    def __wrapped__(self) -> _Function:
+        return self.impl_fn
+
     def supports_args(self, *args: Any, **kwargs: Any) -> bool:
         return self._supports_args is None or bool(self._supports_args(*args, **kwargs))
 
@@ -50,12 +54,15 @@ class Op:
 
     __test__ = False
 
-    def __init__(self, name: str, native: _Function, dtypes: object, sizes: object, contract: object) -> None:
+    def __init__(
+        self, name: str, native: _Function, *, dtypes: object, sizes: object, contract: object, stress: object
+    ) -> None:
         functools.update_wrapper(self, native, updated=())
         self.name = name
         self.dtypes = settings.dtype_names(dtypes)
         self.sizes = settings.size_list(sizes)
         self.contract = _contract.resolve(contract)
+        self.stress = settings.stress_options(stress)
         self._origin = names.Origin.here()
         self._input_generator: _Function | None = None
         self._overrides: dict[str, dict[str, float]] = {}

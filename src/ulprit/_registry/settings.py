@@ -1,4 +1,4 @@
-"""The dtypes and sizes that an op states."""
+"""What an op states about its tests."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,6 +7,7 @@ from ulprit import _tolerances
 from ulprit._errors import UsageError
 
 DEFAULT_DTYPES = ("float16", "bfloat16", "float32")
+_STRESS_OPTIONS = {"domain", "without", "trials"}
 
 Sizes = Mapping[str, Any]
 
@@ -34,3 +35,14 @@ def size_list(sizes: object) -> tuple[Sizes, ...] | None:
             '    sizes=[{"num_tokens": 1, "hidden_size": 4096}, {"num_tokens": 33, "hidden_size": 769}]'
         )
     return tuple(dict(entry) for entry in listed)
+
+
+def stress_options(stress: object) -> dict[str, Any]:
+    if stress is None:
+        return {}
+    if not isinstance(stress, Mapping) or not set(stress) <= _STRESS_OPTIONS:
+        raise UsageError(
+            f"stress may set domain, without and trials, but is {stress!r}. Write:\n\n"
+            '    stress={"domain": (0, 100)}'
+        )
+    return dict(stress)

@@ -35,6 +35,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="the seed of the inputs and of the budget (default: 0)")
     add("--json", action="store_true", help="print one JSON object")
     add("--html", metavar="FILE", type=Path, help="also write the worst report as a self-contained page")
+    add = parser.add_argument_group("options of --stress").add_argument
+    add("--domain", nargs=2, type=float, metavar=("LOW", "HIGH"), help="the range of every float argument")
+    add("--without", nargs="+", action="extend", metavar="FAMILY", help="families of inputs to leave out")
+    add("--trials", type=int, metavar="N", help="the most inputs to try")
+    add("--write-test", metavar="FILE.py", help="write a failure as a regression test")
+
+
+def _stress_options(options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in ("domain", "without", "trials", "write_test")}
+    given = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+    given = {name: value for name, value in given.items() if value is not None}
+    if given and not options.stress:
+        raise UsageError(f"--{next(iter(given)).replace('_', '-')} needs --stress.")
+    return given
 
 
 def _function(target: str) -> Callable[..., Any]:
@@ -68,7 +82,8 @@ def _judge(options: argparse.Namespace) -> "dict[str, Report]":
     from ulprit import _arrays
     from ulprit._seeding import seeded
 
-    check = ulprit.check
+    # Both before the user's files load, so that misuse and a missing PyTorch are named as such.
+    search, check = _stress_options(options), ulprit.check
     kernel, reference, generator = map(_function, (options.kernel, options.reference, options.inputs))
     shared: dict[str, Any] = {
         "contract": targets.load(options.contract) if options.contract else None,
@@ -80,7 +95,7 @@ def _judge(options: argparse.Namespace) -> "dict[str, Report]":
     for name in _dtypes(options.dtype, generator, options.inputs):
         dtype = _arrays.torch_dtype(name)
         if options.stress:
-            reports[name] = ulprit.stress(kernel, reference, generator, dtype=dtype, **shared)
+            reports[name] = ulprit.stress(kernel, reference, generator, dtype=dtype, **shared, **search)
         else:
             with seeded(options.seed):
                 args = generator(dtype)
