@@ -43,6 +43,8 @@ class Site(NamedTuple):
 def _owner(file: str) -> int:
     if file.startswith(os.path.dirname(os.path.dirname(__file__)) + os.sep):
         return _OURS
+    if file in (torch._tensor.__file__, torch._ops.__file__):  # operators, which add no arithmetic
+        return _OURS
     if file.startswith(os.path.dirname(torch.__file__) + os.sep):
         return _TORCH
     if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
@@ -97,7 +99,9 @@ class Sites:
         return Site(forward.line, forward.caller, module, False, True)
 
     def _walk(self) -> Site:
-        frame: Any = sys._getframe(2)
+        frame: Any = sys._getframe(1)
+        while frame.f_code.co_name != "__torch_dispatch__":
+            frame = frame.f_back
         line = caller = None
         direct, modules = True, []
         while frame is not None:
