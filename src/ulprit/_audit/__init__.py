@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from ulprit import _contract
 from ulprit._audit.auditor import Auditor, Options
-from ulprit._audit.results import Finding, Headroom, Result, Unjudged, plural
+from ulprit._audit.results import Finding, Headroom, Result, Script, Unjudged, plural
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
 from ulprit._results import plain
@@ -59,7 +59,7 @@ class Audit:
         return self.ok
 
     def __str__(self) -> str:
-        return self._result().render(with_headroom=self._options.ranges_only)
+        return str(self._result())
 
     def __repr__(self) -> str:
         if self._auditor is None:
@@ -79,13 +79,15 @@ class Audit:
             raise UsageError("This audit has not run. Use it as `with ulprit.audit() as a:`.")
         return self._auditor
 
-    def _result(self, unfinished: str | None = None) -> Result:
-        """`unfinished` says why the program did not run to its end."""
+    def _result(self, script: Script | None = None) -> Result:
+        unfinished = script is not None and script.status != 0
         auditor, findings, unjudged = self._started, self.findings, self.unjudged
         seen, missed = auditor.judged + auditor.range_checked, sum(item.count for item in unjudged)
         notes = []
         if self._options.ranges_only:
-            notes.append("Only ranges were checked: no op was held to its budget, and no update was followed.")
+            notes.append(
+                "Only ranges were checked: no op was held to its budget, and no update was followed."
+            )
         elif auditor.range_checked:
             sampled = plural(auditor.range_checked, "repeated call")
             notes.append(f"Only the ranges of {sampled} were checked.")
@@ -99,16 +101,22 @@ class Audit:
             summary = f"no findings in {plural(seen, 'op')}"
         else:
             verdict = Verdict.INCONCLUSIVE
-            summary = "no op matched the filters" if auditor.left_out and not missed else "no floating-point PyTorch op was judged"
+            summary = (
+                "no op matched the filters"
+                if auditor.left_out and not missed
+                else "no floating-point PyTorch op was judged"
+            )
         summary += f"; {plural(missed, 'op')} could not be judged" * bool(missed)
         return Result(
             verdict=verdict,
-            summary=f"{summary}; {unfinished}" if unfinished else summary,
+            summary=f"{summary}; {script}" if unfinished else summary,
             findings=findings,
             judged=auditor.judged,
             unjudged=unjudged,
             headroom=self.headroom,
             notes=tuple(notes),
+            ranges_only=self._options.ranges_only,
+            script=script,
         )
 
 
@@ -117,7 +125,9 @@ def _patterns(name: str, given: object) -> tuple[str, ...] | None:
         return None
     patterns = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not patterns or not all(isinstance(pattern, str) and pattern for pattern in patterns):
-        raise UsageError(f"{name} must be a name or a list of names, in which * matches anything, not {given!r}.")
+        raise UsageError(
+            f"{name} must be a name or a list of names, in which * matches anything, not {given!r}."
+        )
     return patterns
 
 

@@ -39,7 +39,9 @@ class Options:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _module_matches(path: str | None, patterns: tuple[str, ...]) -> bool:
-    return path is not None and any(fnmatch.fnmatchcase(path, p) or fnmatch.fnmatchcase(path, f"{p}.*") for p in patterns)
+    return path is not None and any(
+        fnmatch.fnmatchcase(path, p) or fnmatch.fnmatchcase(path, f"{p}.*") for p in patterns
+    )
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -67,7 +69,11 @@ def _keeps_values(step: Step) -> bool:
     if not isinstance(given, Tensor) or given.dtype not in FLOATS:
         return isinstance(given, Tensor) and given.dtype == torch.bool
     source, target = format_of(given), format_of(step.outputs[0])
-    return source == target or (source.precision <= target.precision and source.exponent_bits <= target.exponent_bits and source.bits < target.bits)
+    return source == target or (
+        source.precision <= target.precision
+        and source.exponent_bits <= target.exponent_bits
+        and source.bits < target.bits
+    )
 
 
 def _obstacle(tensors: list[Tensor]) -> str | None:
@@ -111,11 +117,15 @@ class Auditor:
             return self._custom(call, site, arguments, chosen)
         modules = self._options.modules
         # An optimizer's ops belong to the module of the parameter that they change.
-        if not chosen or (modules and not _module_matches(site.module, modules) and (site.module or not op.written)):
+        if not chosen or (
+            modules and not _module_matches(site.module, modules) and (site.module or not op.written)
+        ):
             self.left_out += 1
             return self._noting(op, arguments, call.run())
         before = arguments
-        if op.written and not (op.seeded or op.name.removeprefix(FOREACH) == "copy" or _only_moves(op.name, arguments)):
+        if op.written and not (
+            op.seeded or op.name.removeprefix(FOREACH) == "copy" or _only_moves(op.name, arguments)
+        ):
             with watch.aside():
                 before = self._before(op, arguments)
         result = self._noting(op, arguments, call.run())
@@ -161,10 +171,14 @@ class Auditor:
         modules = self._options.modules
         if not chosen or (modules and not _module_matches(site.module, modules)):
             return result
-        outputs = [t for t in op.outputs(arguments, result) if t.dtype in FLOATS and t.numel() and not t.is_meta]
+        outputs = [
+            t for t in op.outputs(arguments, result) if t.dtype in FLOATS and t.numel() and not t.is_meta
+        ]
         unseen = [t for t in outputs if t.layout is not torch.strided or not written.get(t)]
         if unseen:
-            self.ledger.cannot_judge(site, op.title, "its work is not done by PyTorch ops that the audit can see")
+            self.ledger.cannot_judge(
+                site, op.title, "its work is not done by PyTorch ops that the audit can see"
+            )
             if _obstacle(unseen) is None and _obstacle(tensors) is None:
                 with watch.aside():
                     step = Step(op, op.name, arguments, unseen)
@@ -184,7 +198,9 @@ class Auditor:
             self._specials.loss_scaler_looked(bool(arguments["found_inf"]))
             return
         lying = steps(op, arguments, outputs)
-        for step, original in zip(lying if before is arguments else steps(op, before, outputs), lying, strict=True):
+        for step, original in zip(
+            lying if before is arguments else steps(op, before, outputs), lying, strict=True
+        ):
             here = site
             if site.module is None and op.written:
                 here = site._replace(module=self._sites.owner(step.outputs[0]))

@@ -110,7 +110,11 @@ class Judge:
         precedent = self._precedents.setdefault((step.op.overload, *kinds), _Precedent())
         if score <= precedent.acquitted:
             return True
-        if precedent.doubted is not None and score <= _ALIKE * precedent.doubted and precedent.convicted is None:
+        if (
+            precedent.doubted is not None
+            and score <= _ALIKE * precedent.doubted
+            and precedent.convicted is None
+        ):
             self._ledger.cannot_judge(site, step.op.title, precedent.doubt)
             return False
         if seen is None or precedent.convicted is None or score < precedent.convicted / _ALIKE:
@@ -138,7 +142,9 @@ class Judge:
 
     def _ask(self, part: Step) -> Report:
         if part.size > _BUDGET_LIMIT:
-            return Report(verdict=Verdict.INCONCLUSIVE, summary="it stands out, but is too large for a budget")
+            return Report(
+                verdict=Verdict.INCONCLUSIVE, summary="it stands out, but is too large for a budget"
+            )
         function, tensors = _as_function(part)
         derived = _check.budget(function, tensors, contract=self._contract)
         return derived.judge([part.outputs[number].detach() for number in part.floats])
@@ -165,7 +171,9 @@ class Judge:
 
     def _report(self, site: Site, step: Step, precedent: _Precedent, example: Example, elements: int) -> None:
         cause, summary, fix = precedent.conviction
-        group = self._ledger.group(site, step, Harm.OUTSIDE_BUDGET, cause, lambda: Story(summary, example, fix))
+        group = self._ledger.group(
+            site, step, Harm.OUTSIDE_BUDGET, cause, lambda: Story(summary, example, fix)
+        )
         group.add(elements)
 
 
@@ -206,5 +214,7 @@ def _worst(step: Step, seen: Look, acquitted: float) -> tuple[Example, int]:
         row = size.square().mean(-1, keepdim=True).sqrt()
         ulp = torch.as_tensor(format.ulp(size.numpy()), device="cpu")
         allowed = ulp / 2 + acquitted * (absolute + relative * size + by_row * row)
-        elements += int((~((got - exact).abs() <= allowed) & (got != exact) & ~(got.isnan() & exact.isnan())).sum())
+        elements += int(
+            (~((got - exact).abs() <= allowed) & (got != exact) & ~(got.isnan() & exact.isnan())).sum()
+        )
     return example, max(elements, 1)

@@ -77,7 +77,16 @@ class Ledger:
         """The group of this event. Only its first event is told."""
         dtype = format_of(step.outputs[0]).name
         root = origin and origin.chain()[0]
-        key = site.line, site.module, site.backward, step.op.title, dtype, harm, cause, root and root.finding.place
+        key = (
+            site.line,
+            site.module,
+            site.backward,
+            step.op.title,
+            dtype,
+            harm,
+            cause,
+            root and root.finding.place,
+        )
         if key not in self._groups:
             summary, example, fix = tell()
             finding = Finding(

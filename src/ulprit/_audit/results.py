@@ -64,7 +64,10 @@ class Finding:
         return f"{self.cause or 'outside the budget'}: {self.op} ({self.dtype}) at {self.place}"
 
     def _lines(self) -> list[str]:
-        lines = [self.summary, f"{self.example} {plural(self.elements, 'element')} in {plural(self.count, 'call')}."]
+        lines = [
+            self.summary,
+            f"{self.example} {plural(self.elements, 'element')} in {plural(self.count, 'call')}.",
+        ]
         if self.caller:
             lines.append(f"Reached from {self.caller}.")
         if self.origin:
@@ -113,14 +116,17 @@ HEADROOM_HEADER = ("Module", "Largest", "float16", "e4m3fn", "e5m2", "Flushed in
 def headroom_cells(row: Headroom) -> tuple[str, ...]:
     factors = (f"{x:.3g}x" for x in (row.float16, row.float8_e4m3fn, row.float8_e5m2))
     shares = (f"{x:.1%}" for x in (row.flushed_float16, row.flushed_float8_e4m3fn))
-    return (row.module or "(no module)") + ", backward" * row.backward, f"{row.largest:.4g}", *factors, *shares
+    return (
+        (row.module or "(no module)") + ", backward" * row.backward,
+        f"{row.largest:.4g}",
+        *factors,
+        *shares,
+    )
 
 
 def _table(rows: list[tuple[str, ...]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    ]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
 
 
 def _indented(lines: list[str]) -> str:
@@ -137,6 +143,19 @@ def _families(findings: tuple[Finding, ...]) -> list[list[Finding]]:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Script:
+    """How the script of `ulprit audit` ended."""
+
+    status: int
+    error: str | None
+    """The exception that it raised, as Python prints it below the traceback."""
+
+    def __str__(self) -> str:
+        raised = f" ({self.error.splitlines()[0]})" if self.error else ""
+        return f"the script exited with status {self.status}{raised}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     verdict: Verdict
     summary: str
@@ -145,15 +164,17 @@ class Result:
     unjudged: tuple[Unjudged, ...]
     headroom: tuple[Headroom, ...]
     notes: tuple[str, ...]
+    ranges_only: bool
+    script: Script | None
 
-    def render(self, with_headroom: bool) -> str:
+    def __str__(self) -> str:
         blocks = [f"{self.verdict}: {self.summary}"]
         for first, *others in _families(self.findings):
             also = ", ".join(dict.fromkeys(f.module or "(no module)" for f in others))
             blocks.append(_indented(str(first).splitlines() + [f"  Also in {also}."] * bool(also)))
         if self.unjudged:
             blocks.append(_indented(["Not judged:", *(f"  {item}" for item in self.unjudged)]))
-        if with_headroom and self.headroom:
+        if self.ranges_only and self.headroom:
             table = _table([HEADROOM_HEADER, *map(headroom_cells, self.headroom)])
             blocks.append(_indented(["Headroom, the least first:", *table]))
         if self.notes:

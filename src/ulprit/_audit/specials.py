@@ -107,7 +107,13 @@ class Specials:
         return any(event.open or event.group is None for event in self.carried(read))
 
     def follow(
-        self, site: Site, step: Step, read: list[Tensor], counts: dict[int, Census], computes: bool, beyond: bool
+        self,
+        site: Site,
+        step: Step,
+        read: list[Tensor],
+        counts: dict[int, Census],
+        computes: bool,
+        beyond: bool,
     ) -> bool:
         """Says whether the op made new special values. `beyond` is whether it is known to have overflowed."""
         special = [number for number, census in counts.items() if census.special]
@@ -192,11 +198,15 @@ class Specials:
             special, real = ~got.isfinite(), exact.isfinite()
             inherited = torch.full_like(special, given)
             if given and part.pointwise and not part.outputs[0].is_complex():
-                inherited = torch.full_like(special, any(v in (math.inf, -math.inf) for v in part.operands if isinstance(v, float)))
+                inherited = torch.full_like(
+                    special, any(v in (math.inf, -math.inf) for v in part.operands if isinstance(v, float))
+                )
                 for tensor in part.inputs:
                     inherited |= scans.values(tensor).isinf()
             fresh = special & ~real & ~inherited
-            grows = step.name in _GROWING or (step.name == "pow" and not (scans.values(part.inputs[0]) == 0).any())
+            grows = step.name in _GROWING or (
+                step.name == "pow" and not (scans.values(part.inputs[0]) == 0).any()
+            )
             overflow = (real & (exact.abs() >= limit) & (got != exact)) | (fresh & exact.isinf() & grows)
             kinds = {
                 "overflow": overflow & ~_is_mask(part, overflow, exact),
@@ -249,14 +259,20 @@ class Specials:
         overflows = math.isinf(hit.example.got) or large
         what = "an intermediate inside the op overflows" if overflows else "the op gives NaN"
         wider = "float32" if format.bits < 32 else "float64"
-        words = f"The exact result fits {format}, but {what}.", f"give this op {wider} inputs, and narrow its result."
+        words = (
+            f"The exact result fits {format}, but {what}.",
+            f"give this op {wider} inputs, and narrow its result.",
+        )
         return self._event(site, step, hit, Cause.OVERFLOW if overflows else Cause.SPECIAL_VALUES, words)
 
     def _pole(self, site: Site, step: Step, read: list[Tensor], number: int, hit: _Hit) -> _Event:
         what = "NaN" if math.isnan(hit.example.got) else "an infinity"
         if not step.op.builtin:
             hit.example = dataclasses.replace(hit.example, exact=None)
-            words = f"It makes {what} from finite inputs.", "test this kernel on these inputs with ulprit.check."
+            words = (
+                f"It makes {what} from finite inputs.",
+                "test this kernel on these inputs with ulprit.check.",
+            )
             return self._event(site, step, hit, Cause.SPECIAL_VALUES, words, None, _ABSORBING)
         if restored := self._zeros.restored(step, read):
             origin, got = restored[0], scans.values(step.outputs[number])

@@ -75,7 +75,11 @@ class Step:
 
     @property
     def pointwise(self) -> bool:
-        return self.op.pointwise or self.name in CASTS or (bool(self.listed) and self.name not in ("norm", "max"))
+        return (
+            self.op.pointwise
+            or self.name in CASTS
+            or (bool(self.listed) and self.name not in ("norm", "max"))
+        )
 
     @property
     def floats(self) -> list[int]:
@@ -85,11 +89,15 @@ class Step:
     def example(self, index: tuple[int, ...], got: Tensor, exact: Tensor | None) -> Example:
         """`got` and `exact` are float64 values of one of the outputs."""
         operands = [v for k, v in self.arguments.items() if k in _OPERANDS] if self.pointwise else []
-        inputs = [
-            float(v.expand(got.shape)[index] if isinstance(v, Tensor) else v)
-            for v in operands[self.name == "copy" :]
-            if isinstance(v, (int, float)) or (isinstance(v, Tensor) and not v.is_complex())
-        ] if not self.outputs[0].is_complex() else []
+        inputs = (
+            [
+                float(v.expand(got.shape)[index] if isinstance(v, Tensor) else v)
+                for v in operands[self.name == "copy" :]
+                if isinstance(v, (int, float)) or (isinstance(v, Tensor) and not v.is_complex())
+            ]
+            if not self.outputs[0].is_complex()
+            else []
+        )
         return Example(
             index=self.whole_index(index),
             got=float(got[index]),
@@ -164,7 +172,9 @@ class Step:
         if self.size <= limit:
             return None
         axes, shape = self._axes(), self.outputs[0].shape
-        free = {axis for followed in axes.values() for axis in followed if axis is not None and shape[axis] > 1}
+        free = {
+            axis for followed in axes.values() for axis in followed if axis is not None and shape[axis] > 1
+        }
         # Cutting does not shrink what every part needs whole, such as a convolution's weight.
         shared = sum(v.numel() for k, v in self.arguments.items() if isinstance(v, Tensor) and k not in axes)
         if not free or self.size <= 2 * shared:
@@ -191,7 +201,10 @@ def steps(op: Op, arguments: Arguments, outputs: list[Tensor]) -> list[Step]:
     """One step, or for a foreach op one for each tensor."""
     if not op.name.startswith(FOREACH):
         return [Step(op, op.name, arguments, outputs)]
-    name, listed = op.name.removeprefix(FOREACH), tuple(k for k, v in arguments.items() if isinstance(v, list))
+    name, listed = (
+        op.name.removeprefix(FOREACH),
+        tuple(k for k, v in arguments.items() if isinstance(v, list)),
+    )
     # Some take their scalars as one tensor with an element for each item.
     packed = arguments["scalars"] if isinstance(arguments.get("scalars"), Tensor) else None
     return [

@@ -43,7 +43,9 @@ class Updates:
         output, in_place = step.outputs[0], bool(step.op.written) and not step.op.outs
         other = step.operands[1]
         decays = in_place and isinstance(other, float) and 0 < abs(other - 1) <= _DECAY
-        if output.dtype not in (torch.float32, torch.float16, torch.bfloat16) or (step.name == "mul" and not decays):
+        if output.dtype not in (torch.float32, torch.float16, torch.bfloat16) or (
+            step.name == "mul" and not decays
+        ):
             return
         lying = {id(value): tensor for value, tensor in zip(step.inputs, read, strict=True)}
         longest = 0
@@ -52,7 +54,9 @@ class Updates:
             if id(kept) in lying and kept.shape == output.shape and kept.dtype == output.dtype:
                 length = self._length(site, lying[id(kept)])
                 longest = max(longest, length)
-                share = self._share(site, step, lying[id(kept)], length >= _RUNNING, outside) if judge else None
+                share = (
+                    self._share(site, step, lying[id(kept)], length >= _RUNNING, outside) if judge else None
+                )
                 if share is not None:
                     self._judge(site, step, name, share)
         self._chains.set(output, (site.line, longest + 1))
@@ -85,7 +89,11 @@ class Updates:
             return
         lost, total, example = 0, 0.0, None
         for part in step.parts(scans.PART):
-            got, exact, before = scans.values(part.outputs[0]), part.exact()[0], scans.values(part.arguments[name])
+            got, exact, before = (
+                scans.values(part.outputs[0]),
+                part.exact()[0],
+                scans.values(part.arguments[name]),
+            )
             # An update to zero that is lost is an underflow, and is reported as that.
             absorbed = (got == before) & (exact != before) & (before != 0) & before.isfinite()
             absorbed &= (before > _MILD_MASK) | (share == _MOST)

@@ -129,7 +129,9 @@ class Zeros:
         if origin is not None and mask is not None:
             self.remember(output, origin, mask)
 
-    def _underflow(self, site: Site, step: Step, seen: scans.Screening, tail: bool) -> tuple[Group, Tensor | None]:
+    def _underflow(
+        self, site: Site, step: Step, seen: scans.Screening, tail: bool
+    ) -> tuple[Group, Tensor | None]:
         output, format = step.outputs[0], format_of(step.outputs[0])
         # With float32's range, a sparse tensor whose few values have decayed away is no loss.
         among = seen.nonzero if format.exponent_bits < 8 else output.numel()
@@ -154,7 +156,11 @@ class Zeros:
         share = f"{seen.flushed:,} of the {seen.nonzero:,} nonzero results underflow"
         summary = f"{share} to zero: {format} has nothing below {format.smallest_subnormal:.2g}."
         group = self._ledger.group(
-            site, step, Harm.FLUSHED if most else Harm.LATENT, Cause.UNDERFLOW, lambda: Story(summary, example, fix)
+            site,
+            step,
+            Harm.FLUSHED if most else Harm.LATENT,
+            Cause.UNDERFLOW,
+            lambda: Story(summary, example, fix),
         )
         group.add(seen.flushed * most, most)
         return group, mask
@@ -173,7 +179,9 @@ class Zeros:
             if stored == 0:
                 if self._dead_eps(site, step, value, origin, inherited):
                     return True
-            elif origin is None and (stored == round(value) or (not clamps and abs(eps) < format.unit_roundoff)):
+            elif origin is None and (
+                stored == round(value) or (not clamps and abs(eps) < format.unit_roundoff)
+            ):
                 self._absorbed_eps(site, step, eps, stored if clamps else None)
         return False
 
@@ -191,13 +199,17 @@ class Zeros:
             outcome = "so it leaves a zero that it was to prevent" if met else "so it guards against nothing"
             return Story(
                 f"The eps {abs(eps):.3g} is zero in {format}, {outcome}.",
-                step.example(scans.first(got.abs() == got.abs().nan_to_num(torch.inf).min()), got, step.exact()[0]),
+                step.example(
+                    scans.first(got.abs() == got.abs().nan_to_num(torch.inf).min()), got, step.exact()[0]
+                ),
                 f"do this step in float32, or use an eps of at least {format.smallest_normal:.2g}; "
                 f"{format} has nothing below {smallest:.2g}.",
             )
 
         origin = origin if inherited is not None and (inherited & mask).any() else None
-        group = self._ledger.group(site, step, Harm.ABSORBED if met else Harm.LATENT, Cause.UNDERFLOW, tell, origin)
+        group = self._ledger.group(
+            site, step, Harm.ABSORBED if met else Harm.LATENT, Cause.UNDERFLOW, tell, origin
+        )
         group.add(met or output.numel())
         if met:
             self.remember(output, group, mask)
