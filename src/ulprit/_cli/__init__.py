@@ -7,6 +7,7 @@ options, and `run(options)` gives the exit status. They import heavy modules onl
 import argparse
 import importlib
 import importlib.metadata
+import os
 import pkgutil
 import sys
 import traceback
@@ -41,6 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         return int(options._run(options))
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UsageError, OSError) as error:
         print(f"ulprit: {error}", file=sys.stderr)
     except Exception:

@@ -117,12 +117,25 @@ def constants(case: Case) -> Iterator[Hypothesis]:
             yield Hypothesis(diagnosis, prediction, 0.6)
 
 
+def _is_staircase(case: Case) -> bool:
+    """Whether the bad elements lie on a grid far coarser than their format's, too coarse for a small change to leave."""
+    telling = case.bad & np.isfinite(case.got) & np.isfinite(case.truth) & (case.got != 0)
+    got, truth = case.got[telling], case.allowance.nearest(case.truth)[telling]
+    steps = len(np.unique(got))
+    if steps <= 2 or case.allowance.discrete:
+        return False
+
+    def lowest_bit(values: Floats) -> float:
+        units = (values / case.allowance.format.ulp(values)).astype(np.int64)
+        return float(np.median(units & -units))
+
+    return 4 * steps < len(np.unique(truth)) or lowest_bit(got) >= 4 * max(lowest_bit(truth), 1)
+
+
 def is_smooth(case: Case) -> bool | None:
     """Whether the errors survive a small change of the inputs, as a formula's do and rounding's do not."""
     rng = np.random.default_rng(0)
-    steps = len(np.unique(case.got[case.bad]))
-    if steps > 2 and 4 * steps < len(np.unique(case.allowance.nearest(case.truth)[case.bad])):
-        # A staircase, whose treads may be too wide for a small change to leave.
+    if _is_staircase(case):
         return False
 
     def jitter(format_eps: float, x: Floats) -> Floats:

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint sanitize
+
+demo: $(VENV)/built
+	$(BIN)/ulprit demo
+
+test: $(VENV)/built $(VENV)/tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+lint: $(VENV)/built $(VENV)/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+sanitize: $(VENV)/built $(VENV)/tools
+	bash .ci/sanitize $(BIN)/python
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: pyproject.toml CMakeLists.txt constraints-dev.txt $(wildcard native/*) | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints-dev.txt -e '.[torch]'
+	touch $@
+
+$(VENV)/tools: requirements-dev.txt constraints-dev.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints-dev.txt -r requirements-dev.txt
+	touch $@
