@@ -1,4 +1,4 @@
-"""Audits distilgpt2: what it finds, whether that is so, and what it costs. Exits with 1 if a target is missed.
+"""Audits distilgpt2: what is found, and what that costs. Exits with 1 if a target is missed.
 
 Needs transformers, and downloads the model (350 MB) on the first run.
 """

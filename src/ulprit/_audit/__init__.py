@@ -1,4 +1,4 @@
-"""`audit`: judges every op of a running program on its actual inputs, and names the lines that lose numbers."""
+"""`audit`: judges each op of a running program on its actual inputs, and names the lines at fault."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -102,9 +102,7 @@ class Audit:
         else:
             verdict = Verdict.INCONCLUSIVE
             summary = (
-                "no op matched the filters"
-                if auditor.left_out and not missed
-                else "no floating-point PyTorch op was judged"
+                "no op matched the filters" if auditor.left_out and not missed else "no float op was judged"
             )
         summary += f"; {plural(missed, 'op')} could not be judged" * bool(missed)
         return Result(

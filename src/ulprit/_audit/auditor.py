@@ -223,11 +223,11 @@ class Auditor:
         if not floats:
             return
         moves, output = _keeps_values(step), step.outputs[floats[0]]
-        if moves and step.op.written and output.numel() > max(_SMALL, 4 * sum(t.numel() for t in read[1:])):
+        scatters = moves and step.op.written and step.name not in ("masked_fill", "fill", "zero", "copy")
+        if scatters and output.numel() > max(_SMALL, 4 * sum(t.numel() for t in read[1:])):
             # A few values go into a large buffer, such as a cache.
-            if step.name not in ("masked_fill", "fill", "zero", "copy"):
-                self._specials.pass_on(step, read)
-                return
+            self._specials.pass_on(step, read)
+            return
         counts = {number: scans.census(step.outputs[number]) for number in floats}
         census = counts[floats[0]]
         if not moves or not step.op.written:
@@ -249,7 +249,7 @@ class Auditor:
             self.range_checked += 1
         elif format_of(output).bits == 64:
             self.ledger.cannot_judge(site, step.op.title, "float64 cannot be the truth for a float64 op")
-        elif made or ((tainted or self._specials.tainted(step.outputs[:1])) and (not seen or seen.score > 1)):
+        elif made or ((tainted or self._specials.tainted(step.outputs[:1])) and (not seen or seen.worst)):
             self.judged += 1
         else:
             self.judged += self._judge.judge(site, step, seen)

@@ -117,7 +117,7 @@ class Ledger:
         figures[3] += census.lost_in_fp8
 
     def findings(self) -> tuple[Finding, ...]:
-        """Each origin is followed by what it led to, and ranks by the worst of that; then by what came first."""
+        """An origin is followed by what it led to, and ranks by the worst of that; then the first leads."""
         counted = [g for g in self._groups.values() if g.count > 0 and (g.stands is None or g.stands())]
         harms: dict[Group, Harm] = {}
         led_to: dict[Group, Group] = {}

@@ -19,7 +19,7 @@ FLOAT32, FLOAT16, FP8 = map(formats.get, ("float32", "float16", "float8_e4m3fn")
 # The float64 run is made in parts of this many elements, 8 MB, which stay in the cache and bound the memory.
 PART = 1 << 20
 _ROUNDOFF = FLOAT32.unit_roundoff
-# The screen's slack, in float32 roundoffs, is under what the budget allows, so that whatever the budget would
+# The screen's slack, in float32 roundoffs, is under what the budget allows, so that what the budget would
 # reject goes on to it. The budget gives a library function 8 standard errors of about 1 ULP, and a sum of n
 # terms 8 * 0.3 * sqrt(n) times the sum and the terms' norm together.
 _POINTWISE_SLACK, _SUM_SLACK, _SLACK_PER_ROOT = 4.0, 8.0, 2.0

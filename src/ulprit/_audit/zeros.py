@@ -109,7 +109,7 @@ class Zeros:
     ) -> None:
         """`zeros` is how many the first output has, if they were counted; `seen` is its screening, if any."""
         output = step.outputs[0]
-        spreads = step.pointwise or seen is None and step.name in ("clone", "cat", "index", "gather")
+        spreads = step.pointwise or (seen is None and step.name in ("clone", "cat", "index", "gather"))
         tail = step.name in _TAILS or (spreads and bool(self._tails) and any(map(self._tails.get, read)))
         if tail or step.op.written:
             self._tails.set(output, tail or None)

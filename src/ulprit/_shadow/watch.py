@@ -16,6 +16,7 @@ from ulprit._shadow.tape import Arguments, each, invoke, substitute
 
 T = TypeVar("T")
 _KEYS = torch._C.DispatchKey
+_OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 # Batch normalisation changes these without saying so in its schema.
 _UNANNOUNCED = ("running_mean", "running_var")
 
@@ -48,6 +49,17 @@ class Op(NamedTuple):
         return list(each(Tensor, [arguments[n] for n in self.written] if returned is None else returned))
 
 
+def is_composite(overload: Any) -> bool:
+    """Whether the op has no kernel but its expansion into other ops. Kernels in Python do not count."""
+    name = overload.name()
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has("CompositeImplicitAutograd")
+        and not any(map(has, _OWN_KERNELS))
+    )
+
+
 @functools.cache
 def describe(overload: Any) -> Op:
     if not isinstance(overload, torch._ops.OpOverload):
@@ -55,11 +67,6 @@ def describe(overload: Any) -> Op:
     schema, tags, builtin = overload._schema.arguments, overload.tags, overload.namespace == "aten"
     written = [a for a in schema if a.alias_info is not None and a.alias_info.is_write]
     title = overload._opname if builtin else overload._schema.name
-    try:
-        composite = overload.has_kernel_for_dispatch_key(_KEYS.CompositeImplicitAutograd)
-        composite = composite and not overload.has_kernel_for_dispatch_key(_KEYS.CPU)
-    except RuntimeError:  # an op of the TorchScript interpreter, which the dispatcher does not know
-        composite = False
     return Op(
         overload,
         ops.base_name(title),
@@ -71,7 +78,7 @@ def describe(overload: Any) -> Op:
         overload.is_view or torch.Tag.inplace_view in tags or overload.namespace in ("profiler", "prim"),
         torch.Tag.pointwise in tags,
         torch.Tag.nondeterministic_seeded in tags,
-        composite,
+        is_composite(overload),
     )
 
 
