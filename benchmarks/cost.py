@@ -3,7 +3,6 @@
     python benchmarks/cost.py [time|scaling|memory]
 """
 
-import resource
 import subprocess
 import sys
 import time
@@ -50,8 +49,8 @@ def compare(label, kernel, reference, in_float64, args):
     checked = best(lambda: ulprit.check(kernel, reference, args), 3)
     print(f"{label}: check {checked * 1e3:.0f} ms, float64 {plain * 1e3:.1f} ms, {checked / plain:.1f}x")
     budget, output, expected = ulprit.budget(reference, args), kernel(*args), reference(*args)
-    judged = best(lambda: budget.judge(output))
-    closed = best(lambda: torch.testing.assert_close(output, expected, rtol=0.05, atol=0.05))
+    judged = best(lambda: budget.judge(output), 15)
+    closed = best(lambda: torch.testing.assert_close(output, expected, rtol=0.05, atol=0.05), 15)
     print(f"  judge {judged * 1e3:.1f} ms, assert_close {closed * 1e3:.1f} ms, {closed / judged:.1f}x faster")
 
 
@@ -60,16 +59,21 @@ def times():
     compare("RMSNorm 2048 x 4096", rms_norm_fused, rms_norm, rms_norm_float64, randn((2048, 4096), 4096))
 
 
+def peak_kib():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+
+
 def measure(rows, stages):
     """Prints the seconds and the peak MiB of one budget, in a process of its own."""
     ulprit.check(rms_norm_fused, rms_norm, randn((8, 64), 64))
     args = randn((rows, 4096), 4096)
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, start = peak_kib(), time.perf_counter()
     budget = ulprit.budget(rms_norm, args)
     for stage in range(stages):
         budget._stage(stage)
     assert budget.judge(rms_norm_fused(*args)).ok
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    peak = peak_kib() - before
     print(f"{time.perf_counter() - start:.2f} s, {peak / 1024:.0f} MiB")
 
 

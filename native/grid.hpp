@@ -34,10 +34,9 @@ struct Grid {
     double eps;  // 0 for integers
     double gap;  // the smallest positive value
 
-    ULPRIT_INLINE F64x4 ulp(F64x4 x) const {
-        const F64x4 binade = bit_cast<F64x4>(bit_cast<I64x4>(x) & 0x7ff0000000000000);
-        return vmax(binade * eps, splat(gap));
-    }
+    // The power of two at or below |x|.
+    static ULPRIT_INLINE F64x4 binade(F64x4 x) { return bit_cast<F64x4>(bit_cast<I64x4>(x) & 0x7ff0000000000000); }
+    ULPRIT_INLINE F64x4 ulp(F64x4 x) const { return vmax(binade(x) * eps, splat(gap)); }
 };
 
 // Up to four values; the lanes past `count` are zero.

@@ -44,6 +44,69 @@ double unusual(double got, double truth, double allowed, const Rule& rule) {
     return vmin(std::fabs(got - truth) / allowed, kInfinity);
 }
 
+// To 5 parts in a million, from the exponent's bits and two Newton steps: a division and a square root
+// would take as long as the rest of the loop.
+ULPRIT_INLINE F64x4 inverse_root(F64x4 x) {
+    F64x4 y = bit_cast<F64x4>(0x5fe6eb50c7b537a9u - (bit_cast<U64x4>(x) >> 1));
+    const F64x4 half = 0.5 * x;
+    y *= 1.5 - half * y * y;
+    return y * (1.5 - half * y * y);
+}
+
+class Judge {
+   public:
+    Judge(const Rule& rule, double* ratios, double* allowances) : rule_(rule), ratios_(ratios), allowances_(allowances) {}
+
+    // Four elements from index i, of which `count` are real.
+    ULPRIT_INLINE void take(F64x4 got, F64x4 truth, F64x4 sigma, Index i, Index count) {
+        const F64x4 magnitude = abs(truth), error = got - truth, ulp = rule_.grid.ulp(magnitude);
+        const F64x4 reach = rule_.sigmas * sigma + rule_.relative * magnitude;
+        // Most elements are inside, are not the worst so far, and are not below the truth's binade.
+        I64x4 usual = (abs(error) <= ceiling_ * (reach + rule_.ulps * ulp)) & (magnitude + reach <= rule_.top) &
+                      (abs(got) >= Grid::binade(magnitude));
+        if (__builtin_expect(any(~usual) || ratios_, 0)) usual = look_closely(got, truth, sigma, i, count);
+        // Values that round to zero whatever happens would only dilute the statistics.
+        const I64x4 counts = usual & (magnitude + sigma + abs(got) > 0.5 * ulp);
+        const F64x4 units = flip(error, truth) * inverse_root(sigma * sigma + rule_.variance * ulp * ulp);
+        const F64x4 z = keep(counts, vmax(vmin(units, splat(rule_.clip)), splat(-rule_.clip)));
+        counted_ -= counts, sum_ += z, squares_ += z * z;
+    }
+
+    Tally finish() {
+        tally_.counted = counted_[0] + counted_[1] + counted_[2] + counted_[3];
+        tally_.sum = total(sum_), tally_.squares = total(squares_);
+        return tally_;
+    }
+
+   private:
+    // Gives the lanes that hold ordinary numbers on both sides.
+    ULPRIT_INLINE I64x4 look_closely(F64x4 got, F64x4 truth, F64x4 sigma, Index i, Index count) {
+        const F64x4 magnitude = keep(abs(truth) < kInfinity, abs(truth)), distance = abs(got - truth);
+        const F64x4 reach = rule_.sigmas * sigma + rule_.relative * magnitude;
+        // The ULP changes at a power of two; the side on which the output lies decides.
+        const F64x4 side = vmin(vmax(abs(got), magnitude * (1 - rule_.grid.eps)), magnitude + reach);
+        const F64x4 allowed = reach + rule_.ulps * rule_.grid.ulp(side);
+        const I64x4 usual = (distance < kInfinity) & (magnitude + reach <= rule_.top) & (reach < kInfinity) &
+                            ((magnitude >= rule_.flush) | (got != 0) | (truth == 0));
+        F64x4 ratio = distance / allowed;
+        for (int lane = 0; lane < std::min<Index>(4, count); ++lane) {
+            if (!usual[lane]) ratio[lane] = unusual(got[lane], truth[lane], allowed[lane], rule_);
+            tally_.outside += ratio[lane] > 1;
+            if (ratio[lane] > tally_.worst) tally_.worst = ratio[lane], tally_.worst_at = i + lane;
+        }
+        ceiling_ = std::min(tally_.worst, 1.0);
+        if (ratios_) store_some(ratios_ + i, count, ratio), store_some(allowances_ + i, count, allowed);
+        return usual;
+    }
+
+    const Rule rule_;
+    double *const ratios_, *const allowances_;
+    double ceiling_ = -1;
+    Tally tally_;
+    F64x4 sum_{}, squares_{};
+    I64x4 counted_{};
+};
+
 }  // namespace
 
 // judge(got, codec, truth, sigma, rule, ratios, allowances) -> (outside, counted, sum, squares, worst, worst_at)
@@ -73,42 +136,18 @@ ULPRIT_FUNCTION(judge) {
         parallel_for(Index(tallies.size()), kChunksPerThread / 2, [&, rule](Index chunk) {
             constexpr Index kBlock = 512;
             double values[kBlock];
-            Tally tally;
-            F64x4 sum{}, squares{};
-            I64x4 outside{}, counted{};
+            Judge judge(rule, ratios, allowances);
             for (Index at = chunk * kChunk, end = std::min(size, at + kChunk); at < end; at += kBlock) {
                 const Index length = std::min(kBlock, end - at);
                 codec.decode(got.data() + at * stride, stride, length, values);
-                for (Index j = 0; j < length; j += 4) {
-                    const Index i = at + j, count = length - j;
-                    const F64x4 g = load_some(values + j, count), t = load_some(exact + i, count);
-                    const F64x4 s = load_some(spread + i, count), magnitude = keep(abs(t) < kInfinity, abs(t));
-                    const F64x4 reach = rule.sigmas * s + rule.relative * magnitude, error = g - t;
-                    const F64x4 ulp = rule.grid.ulp(magnitude);
-                    // The ULP changes at a power of two; the side on which the output lies decides.
-                    const F64x4 side = vmin(vmax(abs(g), magnitude * (1 - rule.grid.eps)), magnitude + reach);
-                    const F64x4 allowed = reach + rule.ulps * rule.grid.ulp(side);
-                    const I64x4 usual = (abs(error) < kInfinity) & (magnitude + reach <= rule.top) &
-                                        ((magnitude >= rule.flush) | (g != 0) | (t == 0));
-                    F64x4 ratio = abs(error) / allowed;
-                    if (any(~usual))
-                        for (int lane = 0; lane < 4; ++lane)
-                            if (!usual[lane]) ratio[lane] = unusual(g[lane], t[lane], allowed[lane], rule);
-                    outside -= ratio > 1;
-                    // Values that round to zero whatever happens would only dilute the statistics.
-                    const I64x4 counts = usual & (magnitude + s + abs(g) > 0.5 * ulp);
-                    const F64x4 units = keep(counts, flip(error, t) / root(s * s + rule.variance * ulp * ulp));
-                    const F64x4 z = vmax(vmin(units, splat(rule.clip)), splat(-rule.clip));
-                    counted -= counts, sum += z, squares += z * z;
-                    if (any(ratio > tally.worst))
-                        for (int lane = 0; lane < std::min<Index>(4, count); ++lane)
-                            if (ratio[lane] > tally.worst) tally.worst = ratio[lane], tally.worst_at = i + lane;
-                    if (ratios) store_some(ratios + i, count, ratio), store_some(allowances + i, count, allowed);
-                }
+                Index j = 0;
+                for (; j + 4 <= length; j += 4)
+                    judge.take(load<F64x4>(values + j), load<F64x4>(exact + at + j), load<F64x4>(spread + at + j), at + j, 4);
+                if (const Index rest = length - j)
+                    judge.take(load_some(values + j, rest), load_some(exact + at + j, rest),
+                               load_some(spread + at + j, rest), at + j, rest);
             }
-            for (int lane = 0; lane < 4; ++lane) tally.outside += outside[lane], tally.counted += counted[lane];
-            tally.sum = total(sum), tally.squares = total(squares);
-            tallies[chunk] = tally;
+            tallies[chunk] = judge.finish();
         });
     }
     Tally all;

@@ -1,6 +1,7 @@
 """How far each element of one output may be from the truth, and how an output measures up to that."""
 
 import math
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -77,7 +78,7 @@ class Allowance:
             return (
                 0.0,
                 format.smallest_subnormal,
-                math.inf,
+                sys.float_info.max,
                 0.0,
                 SIGMAS,
                 _STRICT_ULPS,

@@ -198,7 +198,7 @@ def small_answer_cancellation(case: Case, smooth: bool | None) -> Diagnosis | No
         return None
     step = float(error[bad].max())
     ordinary = case.rerun(case.edit(lambda x: np.sign(x) * np.random.default_rng(0).uniform(0.5, 1, x.shape)))
-    large = size > 64 * np.median(size[bad])
+    large = size > max(4 * np.median(size[bad]), np.nanquantile(size, 0.9))
     fine_when_large = large.any() and not case.bad[large].any()
     if fine_when_large or (ordinary is not None and ordinary.passes and step < np.median(ordinary.allowed)):
         evidence = f"the errors are at most {step:.2g} whatever the answer, and matter only where it is small: it is the difference of larger values."

@@ -30,7 +30,7 @@ def _binding(role: str, function: Callable[..., Any]) -> tuple[str, bool]:
         sys.modules.get(getattr(function, "__module__", None) or ""),
         getattr(function, "__name__", ""),
     )
-    if module is not None and getattr(module, name, None) is function:
+    if module is not None and inspect.unwrap(getattr(module, name, print)) is inspect.unwrap(function):
         if module.__name__ != "__main__":
             return f"from {module.__name__} import {name} as {role}", True
         if inspect.isfunction(function) and os.path.isfile(function.__code__.co_filename):

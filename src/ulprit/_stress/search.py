@@ -115,7 +115,5 @@ class Explorer:
                     cause=Cause.WRONG_REGION, evidence=evidence, fix="handle the last, partial block."
                 )
                 report = with_causes(report, [tail, *report.diagnoses])
-        if not report.diagnoses and small is not outcome:
-            report = with_causes(report, list(self._diagnose(small).diagnoses))
         notes = (*report.notes, f"These figures are from the input {outcome.trial}.")
         return dataclasses.replace(report, notes=notes), small, cliff
