@@ -14,9 +14,10 @@ import traceback
 import warnings
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ulprit
@@ -57,7 +58,9 @@ def _run(op, call, seed, fill):
 
 def _is_deterministic(op, call):
     """Decided without ulprit: the op draws no random numbers, and gives no unwritten memory."""
-    first, drew = _run(op, call, 0, False)
+    # The database hides a random op's draws by putting the generator back.
+    with mock.patch.object(database, "wrapper_set_seed", lambda f, *args, **kwargs: f(*args, **kwargs)):
+        first, drew = _run(op, call, 0, False)
     second, _ = _run(op, call, 0, True)
     pairs = zip(_tensors(first), _tensors(second), strict=True)
     unwritten = any(
@@ -67,8 +70,15 @@ def _is_deterministic(op, call):
     return not (drew or unwritten or op.has_nondeterministic_output)
 
 
+def _tells_something(results):
+    """`check` rightly refuses a float64 result, and one that is all zeros or all NaN."""
+    dense = [t.to_dense() for t in results]
+    narrow = all(t.dtype not in (torch.float64, torch.complex128) for t in dense)
+    return not dense or (narrow and any(((t != 0) & (t == t)).any() for t in dense))
+
+
 def _calls(op, dtype, count, seed):
-    """A seeded choice of samples, by preference those with several elements in and out."""
+    """A seeded choice of samples, by preference those with several elements and a telling result."""
     random.seed(seed)
     torch.manual_seed(seed)
     samples = op.sample_inputs("cpu", dtype, set_seed=False)
@@ -84,10 +94,10 @@ def _calls(op, dtype, count, seed):
         except Exception:
             continue
         if not results or any(t.numel() for t in results):
-            (good if max(sizes, default=2) > 1 and min(sizes, default=1) else poor).append(call)
+            (good if _tells_something(results) and max(sizes, default=2) > 1 else poor).append(call)
         if len(good) == count:
             break
-    return (good + poor)[:count]
+    return good or poor[:count]
 
 
 def _trial(op, dtype, call, gradients):
@@ -108,10 +118,11 @@ def _trial(op, dtype, call, gradients):
 def entries(patterns=("*",), dtypes=DTYPES, gradients=False):
     return [
         (op, dtype)
-        for op in op_db
+        for op in database.op_db
         for dtype in dtypes
         if any(fnmatch.fnmatchcase(op.full_name, pattern) for pattern in patterns)
-        and getattr(torch, dtype) in (op.supported_backward_dtypes if gradients else op.supported_dtypes)("cpu")
+        and getattr(torch, dtype)
+        in (op.supported_backward_dtypes if gradients else op.supported_dtypes)("cpu")
     ]
 
 
@@ -154,7 +165,9 @@ def main():
     parser.add_argument("--samples", type=int, default=2, help="for each entry")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--gradients", action="store_true", help="judge the backward passes too")
-    parser.add_argument("--log", type=Path, help="keep the trials here, and skip entries that it has as passed")
+    parser.add_argument(
+        "--log", type=Path, help="keep the trials here, and skip entries that it has as passed"
+    )
     parser.add_argument("-v", "--verbose", action="store_true", help="print each report that is not a pass")
     options = parser.parse_args()
     logged = collections.defaultdict(list)
@@ -163,7 +176,9 @@ def main():
             logged[trial.op, trial.dtype].append(trial)
     for op, dtype in entries(options.ops, options.dtypes, options.gradients):
         key = op.full_name, dtype
-        if key in logged and all(trial.outcome not in ("crash", "alarm", "inconclusive") for trial in logged[key]):
+        if key in logged and all(
+            trial.outcome not in ("crash", "alarm", "inconclusive") for trial in logged[key]
+        ):
             continue
         logged[key] = survey(op, dtype, options.samples, options.seed, options.gradients)
         for trial in logged[key]:

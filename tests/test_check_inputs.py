@@ -27,7 +27,9 @@ def report(kernel, reference, *args):
 
 
 @pytest.mark.parametrize(
-    "view", [lambda x: x.t(), lambda x: x[1:, ::3], lambda x: x[:1].expand(4, -1)], ids=["t", "slice", "expand"]
+    "view",
+    [lambda x: x.t(), lambda x: x[1:, ::3], lambda x: x[:1].expand(4, -1)],
+    ids=["t", "slice", "expand"],
 )
 def test_the_kernel_gets_a_copy_with_the_same_strides(x, view):
     given, seen = view(x), []
@@ -187,13 +189,15 @@ def through_numpy(a: torch.Tensor) -> torch.Tensor:
 UNFOLLOWABLE = {
     "dropout": (lambda a: F.dropout(a, 0.5), "random"),
     "noise": (lambda a: a + torch.randn_like(a), "random"),
-    "seeded noise": (lambda a: a + torch.randn(32, generator=torch.Generator().manual_seed(0)).half(), "random"),
+    "seeded noise": (
+        lambda a: a + torch.randn(32, generator=torch.Generator().manual_seed(0)).half(),
+        "random",
+    ),
     "python noise": (lambda a: a * random.random(), "random"),
     "numpy noise": (lambda a: a + torch.from_numpy(np.random.rand(32)).half(), "random"),
     "numpy": (lambda a: torch.from_numpy(np.exp(a.numpy())), "numpy"),
     "custom op": (through_numpy, "through_numpy"),
     "raw write": (raw_write, "raw memory"),
-    "thread makes": (in_thread(lambda box: box.append(box[0].exp())), "thread"),
     "thread writes": (in_thread(lambda box: box[0].exp_()), "thread"),
     "sparse": (lambda a: (a.to_sparse() * 3).to_dense(), "sparse"),
     "float64": (lambda a: a.double().exp(), "loat64"),
@@ -211,6 +215,18 @@ def test_what_cannot_be_followed_is_inconclusive(x, name, factor):
 
 def test_a_kernel_that_matches_only_the_visible_ops_does_not_pass(x):
     assert report(lambda a: a.clone(), raw_write, x).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("reference", "reason"),
+    [
+        (in_thread(lambda box: box.append(box[0].exp())), "thread"),
+        (lambda a: a * np.random.default_rng().random(), "random"),
+    ],
+)
+def test_a_value_from_nowhere_convicts_no_kernel(x, reference, reason):
+    result = report(torch.exp, reference, x)
+    assert result.verdict == "inconclusive" and reason in result.summary
 
 
 def test_dropout_that_is_switched_off_is_not_random(x):

@@ -1,4 +1,4 @@
-"""`check` on references as people write them. Each has an honest kernel that passes and a faulty one that is caught."""
+"""`check` on references as people write them: an honest kernel passes, and a faulty one is caught."""
 
 import math
 
@@ -13,7 +13,9 @@ BF16, F16, F32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_undiagnosed(monkeypatch):
+    """These tests are about verdicts, and naming a cause takes ten times as long."""
+    monkeypatch.setattr("ulprit._check.diagnosed", lambda kernel, budget, judgement: judgement.report)
     torch.manual_seed(0)
 
 
@@ -149,7 +151,11 @@ OPS = {
         lambda x, y: F.cross_entropy(x, y, ignore_index=0),
         lambda x, y: F.cross_entropy(x, y, ignore_index=0, reduction="sum") / 32,
     ),
-    "sum": (lambda d: matrices(d, (16, 300)), lambda x: x.sum(-1), lambda x: narrow_sum(x.half()).to(x.dtype)),
+    "sum": (
+        lambda d: matrices(d, (16, 300)),
+        lambda x: x.sum(-1),
+        lambda x: narrow_sum(x.half()).to(x.dtype),
+    ),
     "cumsum": (lambda d: matrices(d, (4, 200)), lambda x: x.cumsum(-1), lambda x: x.cumsum(-1) - x),
     "cumprod": (
         lambda d: (1 + randn(4, 50, dtype=d) / 8,),
@@ -230,7 +236,9 @@ def test_gradients(name):
     assert [o.name for o in report.outputs if o.verdict == "bug"] == ["gradient of argument 0"]
 
 
-@pytest.mark.parametrize("name", ["linear", "fused attention", "layer_norm", "rms_norm", "cross_entropy", "conv2d"])
+@pytest.mark.parametrize(
+    "name", ["linear", "fused attention", "layer_norm", "rms_norm", "cross_entropy", "conv2d"]
+)
 @pytest.mark.parametrize("inside", [False, True])
 def test_inference_mode(name, inside):
     inputs, reference, faulty = OPS[name]
@@ -296,7 +304,9 @@ def test_optimizer_step():
         torch.optim.AdamW([p], lr=0.1, eps=eps, foreach=foreach, fused=fused).step()
 
     args = randn(64, dtype=F32), randn(64, dtype=F32)
-    tells_apart(step, lambda p, g: step(p, g, foreach=False, fused=True), lambda p, g: step(p, g, 1e-4), *args)
+    tells_apart(
+        step, lambda p, g: step(p, g, foreach=False, fused=True), lambda p, g: step(p, g, 1e-4), *args
+    )
 
 
 def test_module_with_parameters_and_buffers():
@@ -510,7 +520,9 @@ def test_item():
 
 
 def test_python_number_as_output():
-    tells_apart(lambda x: x.sum().item(), lambda x: x.flip(0).sum().item(), lambda x: x[1:].sum().item(), randn(9))
+    tells_apart(
+        lambda x: x.sum().item(), lambda x: x.flip(0).sum().item(), lambda x: x[1:].sum().item(), randn(9)
+    )
 
 
 def test_a_branch_may_go_either_way_at_its_edge_only():
@@ -572,3 +584,59 @@ def test_custom_ops_are_opened():
 
     for reference in (gate, through_out):
         tells_apart(reference, F.silu, F.gelu, randn(256))
+
+
+def test_a_result_that_no_sign_of_a_factorisation_changes():
+    def orthogonalise(x):
+        left, _, right = torch.linalg.svd(x, full_matrices=False)
+        return left @ right
+
+    x = randn(12, 6, dtype=F32)
+    tells_apart(orthogonalise, lambda x: orthogonalise(x.T).T, lambda x: orthogonalise(x.half().float()), x)
+    tells_apart(torch.linalg.svdvals, lambda x: torch.linalg.svdvals(x.T), lambda x: x.norm(dim=0), x)
+    report = ulprit.check(torch.linalg.qr, torch.linalg.qr, (x,), raise_exception=False)
+    assert report.verdict == "inconclusive" and "up to a sign" in report.summary
+
+
+def test_cut_offs_and_steps_are_those_of_the_real_dtype():
+    x = randn(8, 3, dtype=F32) @ randn(3, 8, dtype=F32)
+    tells_apart(torch.linalg.pinv, torch.linalg.pinv, lambda x: torch.linalg.pinv(x, rtol=1e-15), x)
+    tells_apart(torch.nextafter, torch.nextafter, lambda a, b: a.nextafter(-b), randn(64), randn(64))
+
+
+def test_whole_powers_of_negative_numbers():
+    args = -randn(64, dtype=F32).abs(), torch.arange(64.0) % 4
+    tells_apart(torch.pow, lambda x, n: x.double().pow(n).float(), lambda x, n: x.abs().pow(n), *args)
+
+
+def test_gelu_by_the_usual_approximations():
+    def written(x):
+        return 0.5 * x * (1 + torch.erf(x / math.sqrt(2)))
+
+    def by_sigmoid(x):
+        return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+
+    x = randn(20000, dtype=F32)
+    tells_apart(written, F.gelu, by_sigmoid, x)
+    tells_apart(nn.GELU("tanh"), by_sigmoid, F.gelu, x)
+
+
+def test_batch_norm_folded_into_a_scale_and_a_shift():
+    def reference(x, mean, variance):
+        return F.batch_norm(x, mean, variance)
+
+    def folded(x, mean, variance, eps=1e-5):
+        scale = (variance + eps).rsqrt()
+        return torch.addcmul(-mean * scale, x, scale)
+
+    args = randn(64, 8, dtype=F32) + 5, randn(8, dtype=F32) + 5, torch.rand(8)
+    tells_apart(reference, folded, lambda *a: folded(*a, eps=0), *args)
+
+
+def test_a_product_whose_terms_grow_in_step():
+    def one_by_one(x, w):
+        return torch.from_numpy((x[:, None] * w.T).numpy().cumsum(-1)[..., -1])
+
+    x = 100 + torch.arange(2049.0) * torch.arange(1, 65)[:, None] / 2**15
+    w = 50 + torch.rand(3, 8).repeat(683, 1)
+    tells_apart(torch.mm, one_by_one, lambda x, w: x[:, 1:] @ w[1:], x, w)

@@ -116,7 +116,7 @@ class Budget:
 
     @cached_property
     def _hidden_work(self) -> str | None:
-        return self._program.hidden_work() if self._program is not None and self._own_run_fails else None
+        return self._program.hidden_work() if self._program is not None else None
 
     def _judge(self, output: Any, arguments: dict[str, Any], pictures: bool = True) -> Judgement:
         absent = [item.name for item in self._expected if item.path is None and item.name not in arguments]
@@ -144,6 +144,8 @@ class Budget:
         return _verdict(Verdict.INCONCLUSIVE, f"the reference {self._obstacle}")
 
     def _conclude(self, gots: list[Array], pictures: bool) -> Judgement:
+        if self._own_run_fails and self._hidden_work is not None:
+            raise UnfollowableError(self._hidden_work)
         allowances, measures = self._settle(gots)
         outputs, notes = [], []
         for index, (item, allowance, got, measure) in enumerate(

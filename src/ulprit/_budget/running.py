@@ -1,12 +1,13 @@
 """Runs a kernel on copies of a budget's arguments."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from ulprit import _trees
+from ulprit import _arrays, _trees
 from ulprit._budget.budget import Budget, Judgement
 from ulprit._results.report import Report
 from ulprit._results.verdict import Verdict
@@ -29,7 +30,8 @@ def _keeping_buffers(values: list[Any]) -> Iterator[None]:
 
 
 def call_kernel(kernel: Callable[..., Any], call: Call) -> Any:
-    values = [kernel, *(value for _, value in _trees.leaves(call))]
+    owner = inspect.unwrap(kernel)
+    values = [getattr(owner, "__self__", owner), *(value for _, value in _trees.leaves(call))]
     with keeping_random_state(values), _keeping_buffers(values):
         return kernel(*call[0], **call[1])
 
@@ -45,6 +47,9 @@ def run_kernel(
     output, after = call_kernel(kernel, call), arrays_of(call)
     allowed = {item.name for item in budget._expected}
     for name, before in arrays_of(inputs.call).items():
+        if _arrays.is_jax(before):
+            # It cannot be changed, but may have been donated.
+            continue
         if name not in allowed and not same_bits(after.get(name, 0), before):
             summary = f"the kernel changes {name}, which the reference leaves alone"
             return Judgement(Report(verdict=Verdict.BUG, summary=summary), [], [])

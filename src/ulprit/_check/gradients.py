@@ -52,4 +52,6 @@ def with_gradients(function: Callable[..., Any], seed: int, role: str) -> Callab
             _trees.Name(f"gradient of {name}"): grad for name, grad in zip(wanted, grads, strict=True)
         }
 
+    # So that a module's buffers are still found, and put back.
+    call.__dict__["__wrapped__"] = function
     return call

@@ -11,6 +11,9 @@ _ADDITIONS = ("add", "sub", "rsub")
 # The root mean square error of one rounding, as a share of u |value|.
 _ONE_ROUNDING = 0.43
 _FLOAT32_ROUNDOFF = 2.0**-24
+# The usual erf (Abramowitz and Stegun 7.1.26) is off by up to 1.5e-7 before its own roundings, and
+# tanh as 2 sigmoid(2x) - 1 by a rounding or two at 1.
+_SIGMOID_ERRORS = {"erf": 1e-7, "tanh": 5e-8}
 
 
 def _adds(node: Node) -> bool:
@@ -25,20 +28,20 @@ def _size(value: object) -> Tensor:
 
 
 class Additions:
-    """Sees a run's nodes in order. Knows two patterns:
+    """Sees a run's nodes in order. Knows three patterns:
 
     - a + b + c may be added in any order, so it errs by a rounding of its largest operand;
     - x - mean(x) and x - max(x) may be folded into other arithmetic or kept as a running figure, so each
-      element errs by about as much as the figure that is taken off.
+      element errs by about as much as the figure that is taken off;
+    - 1 + erf(x) and 1 + tanh(x) may come from an approximation whose error is absolute, as in most GELUs.
     """
 
     def __init__(self, roundoff: float, nodes: list[Node] | None) -> None:
         self._roundoff = roundoff
-        self._added = (
-            None if nodes is None else {r.slot for n in nodes if _adds(n) for r in n.inputs}
-        )
+        self._added = None if nodes is None else {r.slot for n in nodes if _adds(n) for r in n.inputs}
         self._data: set[Slot] = set()
         self._largest: dict[Ref, Tensor] = {}
+        self._sigmoids: dict[Slot, float] = {}
         self._centres: dict[Slot, float] = {}
 
     def sigma(self, node: Node, arguments: Arguments, result: Tensor) -> Tensor | None:
@@ -50,6 +53,8 @@ class Additions:
         out = node.outputs[0]
         self._data.update(ref.slot for ref in node.outputs)
         self._note_centre(node, arguments, result)
+        if node.name in _SIGMOID_ERRORS:
+            self._sigmoids[out.slot] = _SIGMOID_ERRORS[node.name]
         if not (_adds(node) and out.real):
             return None
         inherited = [self._largest.pop(ref) for ref in node.inputs if ref in self._largest]
@@ -63,6 +68,9 @@ class Additions:
                 self._largest[out] = largest
             if inherited:
                 sigma = largest * (_ONE_ROUNDING * self._roundoff)
+        if node.inputs[0].slot in self._sigmoids and node.arguments["other"] == 1:
+            # Toward the ends of the range, the library function's own ULPs are that large already.
+            sigma = (1 - arguments["self"].abs()).clamp_min(0) * self._sigmoids[node.inputs[0].slot]
         centre = node.arguments["other"]
         if node.name == "sub" and isinstance(centre, Ref) and centre.slot in self._centres:
             own = _size(arguments["other"]) * self._centres[centre.slot]

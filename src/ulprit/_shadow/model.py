@@ -92,7 +92,7 @@ class Survey:
             facts.ties = node.kind is Kind.SELECT and (inherits or selection.has_ties(node, arguments))
         if node.outputs:
             facts.spreads = self._spreads(node, arguments, results)
-        shaken = node.kind is Kind.OPAQUE or (facts.library and node.name in ops.SENSITIVE)
+        shaken = node.estimated or (facts.library and node.name in ops.SENSITIVE)
         facts.fixed = not (inherits or facts.operands or shaken or facts.ties)
         facts.noisy = not facts.fixed or facts.library or bool(facts.spreads) or self._inexact(node, results)
         if facts.noisy:

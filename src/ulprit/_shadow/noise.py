@@ -16,6 +16,10 @@ from ulprit.formats import Format
 # A library function's own error is uniform over this many ULPs (a standard error of 1), and all its
 # results share a further error with a standard error of this many.
 _LIBRARY_WIDTH, _LIBRARY_SHARED = 3.5, 0.6
+# exp(x) is mostly 2^(x log2 e): one rounding of the argument, and one of the constant.
+_ARGUMENT_WIDTH = 2.0
+# A whole exponent or degree is exact: a hair off, a negative base has no power.
+_ORDERS = ("exponent", "n")
 # Stochastic rounding has twice the variance of rounding to nearest.
 _STOCHASTIC_WIDTH = math.sqrt(2)
 # Hardware cuts an operand to TF32 and does not round it: half an ULP, one way.
@@ -77,12 +81,11 @@ class Noise:
         arguments = arguments | {
             name: self._operand(node, arguments[name], format) for name, format in facts.operands.items()
         }
-        if node.kind is Kind.OPAQUE or (facts.library and node.name in ops.SENSITIVE):
-            width = _LIBRARY_WIDTH if node.kind is Kind.OPAQUE else 2.0
+        if node.estimated or (facts.library and node.name in ops.SENSITIVE):
             arguments |= {
-                name: rounding.perturb(arguments[name], FLOAT32, self._rng, width=width, always=True)
+                name: self._shake(node, name, arguments[name])
                 for name, given in node.arguments.items()
-                if isinstance(given, Ref) and given.real
+                if isinstance(given, Ref) and given.real and (name == "self" or name not in node.written)
             }
         deciding = arguments | {
             name: _stretch(arguments[name], exact, _STRETCH)
@@ -100,6 +103,14 @@ class Noise:
                 for y, exact in zip(node.call(deciding), facts.results, strict=True)
             ]
         return node.call(deciding if node.kind in (Kind.JUMP, Kind.BITS) else arguments)
+
+    def _shake(self, node: Node, name: str, value: Tensor) -> Tensor:
+        """The op's own error, as one of its argument."""
+        width = _LIBRARY_WIDTH if node.estimated else _ARGUMENT_WIDTH
+        moved = rounding.perturb(value, FLOAT32, self._rng, width=width, always=True)
+        if name in _ORDERS and not value.is_complex():
+            return torch.where(value == value.round(), value, moved)
+        return moved
 
     def _operand(self, node: Node, value: Any, format: Format) -> Any:
         if not isinstance(value, Tensor):

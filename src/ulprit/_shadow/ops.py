@@ -32,15 +32,17 @@ def _names(text: str) -> frozenset[str]:
 
 # Functions that are computed through an exponential or a series, which costs an ULP of the argument.
 SENSITIVE = _names("""
-    exp exp2 expm1 sigmoid sinh cosh erfc erfinv pow lgamma digamma polygamma igamma igammac i0 polar""")
+    exp exp2 expm1 sigmoid sinh cosh erfc erfinv pow lgamma digamma polygamma igamma igammac i0 polar sinc""")
 # Their results are defined only up to a sign, a phase or an order.
 AMBIGUOUS = _names("""
     _linalg_svd _linalg_eigh linalg_eig _linalg_eigvals linalg_eigvals linalg_qr geqrf""")
+# They speak of the format itself, so float64 would give another answer.
+OF_THE_FORMAT = _names("nextafter")
 # The shape of their result depends on the values.
 SHAPED_BY_DATA = _names("""
     nonzero masked_select _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive bincount
     repeat_interleave""")
-CONVOLUTIONS = _names("convolution _convolution convolution_backward")
+CONVOLUTIONS = _names("convolution _convolution convolution_backward conv_tbc _trilinear")
 
 _LISTS = {
     Kind.MOVE: """
@@ -59,7 +61,7 @@ _LISTS = {
     Kind.ARITHMETIC: "add sub rsub mul arange ldexp",
     Kind.LIBRARY: """
         div reciprocal sqrt rsqrt log log2 log10 log1p sin cos tan asin acos atan atan2 tanh asinh acosh
-        atanh erf hypot angle sinc """
+        atanh erf hypot angle """
     + " ".join(SENSITIVE),
     Kind.KINK: """
         relu clamp clamp_min clamp_max hardtanh maximum minimum fmax fmin amax amin aminmax max min median
@@ -68,7 +70,8 @@ _LISTS = {
         round floor ceil trunc frac sign sgn heaviside remainder fmod floor_divide threshold hardshrink
         eq ne lt le gt ge isnan isinf isposinf isneginf signbit logical_and logical_or logical_xor
         logical_not all any bucketize searchsorted isin count_nonzero _local_scalar_dense
-        threshold_backward hardtanh_backward frexp histc _unique _unique2 unique_dim unique_consecutive""",
+        threshold_backward hardtanh_backward frexp histc nextafter _unique _unique2 unique_dim
+        unique_consecutive""",
     Kind.SELECT: """
         topk sort argmax argmin kthvalue mode cummax cummin max_pool2d_with_indices max_pool3d_with_indices
         adaptive_max_pool2d adaptive_max_pool3d""",
@@ -90,6 +93,8 @@ _BY_REDUCTION = {
     "sum": Kind.LINEAR,
     "add": Kind.LINEAR,
     "mean": Kind.LINEAR,
+    "prod": Kind.PRODUCT,
+    "multiply": Kind.PRODUCT,
     "amax": Kind.MOVE,
     "amin": Kind.MOVE,
 }
@@ -98,6 +103,10 @@ _BY_REDUCTION = {
 def base_name(name: str) -> str:
     """The name that an op shares with its in-place form."""
     return name if name.endswith("__") else name.removesuffix("_")
+
+
+def is_listed(name: str) -> bool:
+    return name in _KINDS
 
 
 def classify(name: str, arguments: dict[str, object], complex_input: bool) -> Kind | None:

@@ -14,12 +14,11 @@ from torch import Tensor
 
 from ulprit import _arrays, _trees
 from ulprit._contract import Contract
-from ulprit._shadow import rounding
+from ulprit._shadow import ambiguity, ops, rounding
 from ulprit._shadow.inputs import Inputs, arrays_of
 from ulprit._shadow.machine import Machine, Policy, ShapeChangedError
 from ulprit._shadow.model import Survey, decides_path, is_quantizer
 from ulprit._shadow.noise import Noise
-from ulprit._shadow.ops import Kind
 from ulprit._shadow.record import Recorder
 from ulprit._shadow.storages import raw
 from ulprit._shadow.tape import Arguments, Node, Ref, Slot, UnfollowableError, each, prune, wide
@@ -124,12 +123,13 @@ class Program:
         self.nodes: list[Node] = []
         self.truth: list[Tensor] = []
         self.live = False
-        """Whether the reference must run again for each shadow run, because its path depends on its values."""
+        """Whether the reference must run again for each shadow run, as its path depends on its values."""
         self._known: dict[Slot, Tensor] = {}
         self._varying: list[Node] = []
         if self.obstacle is None:
             try:
                 self._find_truth()
+                self._refuse_ambiguity()
             except UnfollowableError as error:
                 self.obstacle = str(error)
 
@@ -210,6 +210,17 @@ class Program:
         ]
         self._known |= {slot: machine.memory[slot] for slot in steady}
 
+    def _refuse_ambiguity(self) -> None:
+        node = next((node for node in self.nodes if node.name in ops.AMBIGUOUS), None)
+        if node is None:
+            return
+        for period in (1, 2):
+            if any(map(ambiguity.differ, self.truth, self.replay(ambiguity.another_choice(period)))):
+                raise UnfollowableError(
+                    f"gives a result of {node.title} that is defined only up to a sign or an order "
+                    f"({node.location}). Return something that does not depend on it"
+                )
+
     def _run_live(self, policy: Policy) -> tuple[_Recording, list[Tensor]]:
         machine = Machine(policy)
         try:
@@ -242,7 +253,7 @@ class Program:
 
     @property
     def opaque(self) -> list[str]:
-        return sorted({node.name for node in self.nodes if node.kind is Kind.OPAQUE})
+        return sorted({node.name for node in self.nodes if node.estimated})
 
     @property
     def work(self) -> int:
@@ -285,10 +296,12 @@ class Program:
             return second.obstacle
         if not all(first.storages.has_met(key) for key in second.storages.outside):
             return "uses a tensor that is made by another thread or outside PyTorch"
-        before, after = (_constants(prune(r.recorder.nodes, r.refs), r.recorder.lifted) for r in (self._first, again))
+        before, after = (
+            _constants(prune(r.recorder.nodes, r.refs), r.recorder.lifted) for r in (self._first, again)
+        )
         # A cache that the first run filled gives a shorter tape, and is harmless.
         if len(before) == len(after) and before != after:
-            return "is random or keeps a state: its constants change from call to call. Pass them in as arguments"
+            return "is random or keeps a state: its constants change between calls. Pass them as arguments"
         return None
 
 

@@ -1,6 +1,7 @@
 """Runs a reference in its real dtypes and writes each op on the tape."""
 
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -8,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ulprit._shadow import fused, ops
+from ulprit._shadow.exits import Exits
 from ulprit._shadow.machine import Machine, reinterpret, to_python
 from ulprit._shadow.ops import Kind
+from ulprit._shadow.schemas import by_name, returned, written_names
 from ulprit._shadow.storages import Storages, identity, raw
 from ulprit._shadow.tape import Arguments, Node, Ref, Slot, UnfollowableError, each, is_real, substitute, wide
 
@@ -27,18 +29,6 @@ def user_location() -> str | None:
     while frame is not None and frame.f_code.co_filename.startswith((*_LIBRARIES, contextlib.__file__)):
         frame = frame.f_back
     return frame and f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-
-
-def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    schema = op._schema.arguments
-    return {
-        a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value)
-        for i, a in enumerate(schema)
-    }
-
-
-def written_names(op: Any) -> tuple[str, ...]:
-    return tuple(a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write)
 
 
 def _random_state(arguments: Arguments, tensors: list[Tensor]) -> list[bytes]:
@@ -94,7 +84,7 @@ class Recorder(TorchDispatchMode):
 
                 # A device's fused attention has no float64 form on the host.
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            with _Exits(self), self:
+            with Exits(self), self:
                 yield
 
     def restore(self) -> None:
@@ -149,8 +139,6 @@ class Recorder(TorchDispatchMode):
             return self._open_custom(op, args, kwargs, arguments, tensors)
         if torch.Tag.nondeterministic_seeded in op.tags:
             run = self._refusing_randomness(name, run, arguments, tensors)
-        if name in ops.AMBIGUOUS and all(arguments.get(flag, True) for flag in ("compute_uv", "compute_v")):
-            raise UnfollowableError(f"calls {name}, whose result is defined only up to a sign or an order")
         computes = not op.is_view and any(is_real(t.dtype) and t.numel() for t in tensors)
         if computes and name not in self._open and (formula := fused.find(op, name, arguments)):
             return self._open_fused(op, name, formula, arguments, run)
@@ -180,22 +168,23 @@ class Recorder(TorchDispatchMode):
         return {name: substitute(convert, value) for name, value in arguments.items()}
 
     def _primitive(self, op: Any, name: str, arguments: Arguments, run: Callable[[], Any]) -> Any:
-        refs, written = self._refs(arguments), written_names(op)
+        refs, written = self._refs(arguments), written_names(op, arguments)
         inputs = list(each(Ref, list(refs.values())))
         result = run()
         if isinstance(result, (bool, int, float, complex)):
             if torch.Tag.data_dependent_output not in op.tags:
                 return result
-            return self.escape(op, name, refs, result)
-        results = list(each(Tensor, [arguments[n] for n in written] if written else result))
-        if written:
-            outputs = [self.storages.write(tensor) for tensor in results]
-            # An `out` argument may have been resized.
-            refs |= self._refs({n: arguments[n] for n in written})
-        elif not results or all(map(self.storages.knows, results)):
+            return self._escape(op, name, refs, result)
+        changed = list(each(Tensor, [arguments[n] for n in written]))
+        made = list(each(Tensor, returned(op, result)))
+        if not changed and all(map(self.storages.knows, made)):
             return result
-        else:
-            outputs = [self.storages.create(tensor) for tensor in results]
+        results, outputs = (
+            changed + made,
+            [*map(self.storages.write, changed), *map(self.storages.create, made)],
+        )
+        # An `out` argument may have been resized.
+        refs |= self._refs({n: arguments[n] for n in written})
         if name in ("_to_copy", "copy"):
             self._add(Node(None, "cast", Kind.CAST, {"self": refs.get("src", refs["self"])}, outputs))
             return result
@@ -211,6 +200,8 @@ class Recorder(TorchDispatchMode):
         if name == "nan_to_num" and outputs[0].real:
             top = outputs[0].format.max
             refs |= {key: sign * top for key, sign in (("posinf", 1), ("neginf", -1)) if refs[key] is None}
+        if name == "linalg_lstsq" and refs["rcond"] is None:
+            refs["rcond"] = inputs[0].format.eps * max(inputs[0].shape[-2:])
         if "dtype" in refs and outputs[0].real:
             refs["dtype"] = wide(outputs[0].dtype)
         shadows = self._add(Node(op, name, kind or Kind.OPAQUE, refs, outputs, written))
@@ -219,24 +210,29 @@ class Recorder(TorchDispatchMode):
                 tensor.copy_(shadow)
         return result
 
-    def escape(self, op: Any, name: str, refs: Arguments, result: Any) -> Any:
+    def _escape(self, op: Any, name: str, refs: Arguments, result: Any) -> Any:
         """Note that a value goes to Python, and give the value that it should get."""
         node = Node(to_python, name, Kind.ESCAPE, refs | {"op": op}, [])
         if isinstance(result, (float, complex)):
             self.python_format = node.inputs[0].dtype
         shadows = self._add(node)
-        return result if shadows is None or op is None else shadows[0].item()
+        return result if shadows is None else shadows[0].item()
 
-    def to_list(self, tensor: Tensor) -> Any:
+    def hand_over(self, tensor: Tensor, name: str) -> Tensor:
+        """The same for a whole tensor."""
         with self.noting_obstacles():
             ref = self.storages.read(tensor)
             self.python_format = ref.dtype if ref.real else self.python_format
-            shadows = self._add(Node(to_python, "tolist", Kind.ESCAPE, {"self": ref, "op": None}, []))
+            shadows = self._add(Node(to_python, name, Kind.ESCAPE, {"self": ref, "op": None}, []))
             tensor = tensor if shadows is None else shadows[0]
-        return tensor.tolist()
+        return tensor
 
     def _add(self, node: Node) -> list[Tensor] | None:
-        node.index, node.location, node.within = len(self.nodes), user_location(), next(iter(self._open), None)
+        node.index, node.location, node.within = (
+            len(self.nodes),
+            user_location(),
+            next(iter(self._open), None),
+        )
         self.nodes.append(node)
         return self._machine.step(node) if self._machine else None
 
@@ -249,40 +245,46 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         """Record the formula, then tie its results to those of the op itself."""
         self._open.append(name)
-        written = written_names(op)
-        # The formula of an op that changes its arguments unannounced must find them as they are.
-        kept = ("running_mean", "running_var") if name in fused.REPLACED else ()
+        written, states = written_names(op, arguments), fused.states(op, arguments)
         try:
             with self:
-                widened = {k: v if k in kept else substitute(_to_float32, v) for k, v in arguments.items()}
+                widened = {key: substitute(_to_float32, value) for key, value in arguments.items()}
+                widened |= {key: widened[key].clone() for key in states}
                 stated = formula(widened)
-                if kept:
-                    dtypes = [arguments["input"].dtype] + [t.dtype for t in stated[1:]]
-                    return tuple(t.to(dtype) for t, dtype in zip(stated, dtypes, strict=True))
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             # No formula for these arguments. If the op refuses them too, the error should be its own.
             return self._primitive(op, name, arguments, run)
         finally:
             self._open.pop()
         result = run()
-        results = [arguments[n] for n in written] if written else result
-        if isinstance(results, (list, tuple)) and not written and name.startswith("_foreach_"):
-            results = [results]
-        pairs = zip(*(x if isinstance(x, (tuple, list)) else [x] for x in (results, stated)), strict=False)
-        for tensor, value in (
-            p for a, b in pairs for p in zip(each(Tensor, a), each(Tensor, b), strict=False)
-        ):
-            if not written and self.storages.knows(tensor):
-                # A view that the schema does not announce.
-                continue
-            if value.numel() != tensor.numel():
-                raise UnfollowableError(f"calls {name}, whose formula gives another shape")
-            with self:
-                value = value.reshape(tensor.shape)
-            source = self.storages.read(value)
-            target = self.storages.write(tensor) if written else self.storages.create(tensor)
-            self._add(Node(None, name, Kind.CAST, {"self": source}, [target]))
+        outs = [arguments[key] for key in written if key not in states]
+        results = outs or returned(op, result)
+        values = [*(stated if isinstance(stated, tuple) else [stated]), *[None] * len(results)]
+        for tensors, value in zip(results, values, strict=False):
+            self._tie(name, tensors, value, in_place=bool(outs))
+        for key in states:
+            self._tie(name, arguments[key], widened[key], in_place=True)
         return result
+
+    def _tie(self, name: str, tensors: Any, values: Any, in_place: bool) -> None:
+        for tensor, value in itertools.zip_longest(each(Tensor, tensors), each(Tensor, values)):
+            # One that is known already is a view, which the schema does not announce.
+            if tensor is None or (self.storages.knows(tensor) and not in_place):
+                continue
+            if not tensor.numel() or (value is None and not is_real(tensor.dtype)):
+                # Bookkeeping for the backward pass, which does not depend on rounding.
+                self.storages.create(tensor, raw(tensor).clone())
+                continue
+            if value is None or value.numel() != tensor.numel():
+                # Nothing is known of it, like a gradient that a backward op gives without being asked.
+                target = self.storages.write(tensor) if in_place else self.storages.create(tensor)
+                self._add(Node(None, name, Kind.EMPTY, {}, [target]))
+                continue
+            with self:
+                source = value.reshape(tensor.shape)
+            arguments = {"self": self.storages.read(source)}
+            target = self.storages.write(tensor) if in_place else self.storages.create(tensor)
+            self._add(Node(None, name, Kind.CAST, arguments, [target]))
 
     def _open_custom(
         self, op: Any, args: Any, kwargs: Any, arguments: Arguments, tensors: list[Tensor]
@@ -301,30 +303,7 @@ class Recorder(TorchDispatchMode):
         }
         given = set(map(identity, tensors))
         results = [t for t in each(Tensor, result) if identity(t) not in given]
-        for tensor in [*results, *each(Tensor, [arguments[name] for name in written_names(op)])]:
+        for tensor in [*results, *each(Tensor, [arguments[name] for name in written_names(op, arguments)])]:
             if self.storages.read(tensor).slot not in computed:
                 self.give_up(f"calls the custom op {op}, whose work is not done by PyTorch ops")
         return result
-
-
-class _Exits(TorchFunctionMode):
-    """Sees the ways out of PyTorch that do not pass the dispatcher."""
-
-    _RAW = frozenset({"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"})
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in self._RAW and args and isinstance(args[0], Tensor) and self._recorder.obstacle is None:
-            if name == "tolist":
-                with _disable_current_modes():
-                    return self._recorder.to_list(args[0])
-            if is_real(args[0].dtype):
-                self._recorder.give_up(f"leaves PyTorch through .{name}(), where its rounding cannot be seen")
-            else:
-                with _disable_current_modes():
-                    self._recorder.escape(None, name, {"self": self._recorder.storages.read(args[0])}, None)
-        return func(*args, **(kwargs or {}))

@@ -13,7 +13,7 @@ from ulprit._shadow.ops import Kind
 from ulprit._shadow.tape import Arguments, Node
 
 # One addition errs by 0.43 u |partial sum| (root mean square), and a partial sum of unrelated terms is
-# 0.7 ||terms|| on average. So n additions in the worst usual order, one by one, err by 0.3 u sqrt(n) ||terms||.
+# 0.7 ||terms|| on average. So n additions one by one, the worst usual order, err by 0.3 u sqrt(n) ||terms||.
 RANDOM_WALK = 0.3
 # The root mean square of the partial sums, as a share of their peak.
 _PEAK = 0.7
@@ -21,6 +21,9 @@ _PEAK = 0.7
 _DRIFT = 0.5
 # n equal terms all err one way, by about this times n u |sum|.
 _EQUAL_TERMS = 0.15
+# Terms of one sign in arithmetic progression, such as a ramp times a short period, err nearly as equal ones
+# do: up to 0.23 n u |sum| was measured, which this puts at 5 standard errors. So many entries show a period.
+_IN_STEP, _PATTERN = 0.3, 64
 # A tensor core cuts each block of products once, losing half a step of a sum that is on average half grown.
 _TRUNCATION, _BLOCK, _TENSOR_CORE_EPS, _FP8_TENSOR_CORE_EPS = 0.25, 4, 2.0**-23, 2.0**-13
 # A matrix product's partial sums are looked at in this many places; a prime, to miss periodic data.
@@ -94,14 +97,30 @@ def _repetition(x: Tensor) -> float:
     return float((counts * (counts - 1)).sum() / (len(sample) * (len(sample) - 1)))
 
 
+def _patterned(x: Tensor) -> Tensor:
+    """For each row, whether most of its first entries repeat in size."""
+    sizes = x[..., :_PATTERN].abs().sort().values
+    repeats = (sizes[..., 1:] == sizes[..., :-1]) & (sizes[..., 1:] != 0)
+    return 2 * repeats.sum(-1) >= sizes.shape[-1]
+
+
 def _of_products(
-    result: Tensor, size: Tensor, norm: Tensor, count: Tensor | float, repetition: float, u: float, cut: float
+    result: Tensor,
+    size: Tensor,
+    norm: Tensor,
+    count: Tensor | float,
+    repetition: float,
+    u: float,
+    cut: float,
+    patterned: Tensor | None = None,
 ) -> Spread:
     """For sums whose terms cannot be listed. `cut` is the eps at which the hardware truncates, or 0."""
     total = result.abs()
     # |sum|^2 = n ||terms||^2 only if all terms are equal. They err alike while they differ by under a step.
     scatter = (count * (norm / total).square() - 1).clamp_min(0).sqrt()
     alike = (2 * u * count / scatter).nan_to_num(0).clamp(math.sqrt(repetition), 1)
+    if patterned is not None:
+        alike = torch.maximum(alike, (_IN_STEP * patterned / (1 + scatter.square())).nan_to_num(0))
     drift = alike * total * (_EQUAL_TERMS * u * count)
     if cut:
         drift = drift + (size + norm) * (_TRUNCATION * cut * (count / _BLOCK + 1))
@@ -120,7 +139,9 @@ def _matmul(arguments: Arguments, result: Tensor, u: float, cut: float) -> Sprea
             torch.maximum(size, add(left, right, alpha=_PEAK).abs(), out=size)
     squares = [x.abs().square() if x.is_complex() else x * x for x in (a, b)]
     norm = (squares[0] @ squares[1]).sqrt_()
-    return _of_products(result, size, norm, count, _repetition(a) * _repetition(b), u, cut)
+    rows, columns = _patterned(a), _patterned(b.mT)
+    patterned = rows[..., None] | columns[..., None, :] if rows.any() or columns.any() else None
+    return _of_products(result, size, norm, count, _repetition(a) * _repetition(b), u, cut, patterned)
 
 
 def _linear(node: Node, arguments: Arguments, results: list[Tensor], u: float, cut: float) -> list[Spread]:
@@ -162,7 +183,7 @@ def _linear(node: Node, arguments: Arguments, results: list[Tensor], u: float, c
 def spreads(
     node: Node, arguments: Arguments, results: list[Tensor], contract: Contract, fp8: bool
 ) -> list[Spread]:
-    """One for each result, or none if the op adds nothing up. `fp8` is whether the inputs have such tensors."""
+    """One for each result, or none if the op adds nothing up. `fp8` is whether any input is that narrow."""
     accumulator, result = formats.get(contract.accumulator), results[0]
     u = accumulator.unit_roundoff
     cut = contract.tensor_cores * (_FP8_TENSOR_CORE_EPS if fp8 else _TENSOR_CORE_EPS)
@@ -177,8 +198,9 @@ def spreads(
     if node.kind is Kind.LINEAR:
         return _linear(node, arguments, results, u, cut)
     if node.kind is Kind.PRODUCT:
-        x = torch.atleast_1d(arguments["self"])
-        count = x.shape[arguments["dim"]] if "dim" in arguments else x.numel()
+        x = torch.atleast_1d(arguments.get("index", arguments["self"]))
+        along = "dim" in arguments and node.name != "index_reduce"
+        count = x.shape[arguments["dim"]] if along else x.numel()
         return [Spread(_walk(u, count, result.abs(), result.abs()), _SCAN_SHARED)]
     if node.kind is Kind.FFT:
         # Every input is a term of every output, with a twiddle factor that is itself a few ULPs off.

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from ulprit import _arrays
+from ulprit._shadow import ops, rounding
 from ulprit._shadow.ops import Kind
+from ulprit._shadow.schemas import Arguments as Arguments
+from ulprit._shadow.schemas import returned
 from ulprit.formats import Format
 
 
 class UnfollowableError(Exception):
-    """The reference does something whose exact value cannot be known. The message completes "The reference"."""
+    """The exact value of the reference cannot be known. The message completes "The reference"."""
 
 
 def is_real(dtype: torch.dtype) -> bool:
@@ -63,9 +66,6 @@ class Ref:
         return is_real(self.dtype)
 
 
-Arguments = dict[str, Any]
-
-
 def substitute(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply a function to an op's argument, or to each item of a list."""
     if isinstance(value, (list, tuple)):
@@ -97,7 +97,7 @@ class Node:
     arguments: Arguments
     outputs: list[Ref]
     written: tuple[str, ...] = ()
-    """The arguments that it changes in place, which then are its outputs."""
+    """The arguments that it changes in place, which are its first outputs."""
     location: str | None = None
     within: str | None = None
     """The fused op whose formula it is part of."""
@@ -112,6 +112,12 @@ class Node:
     @property
     def title(self) -> str:
         return f"{self.name} in {self.within}" if self.within else self.name
+
+    @property
+    def estimated(self) -> bool:
+        """Whether no rule says how it errs: it is opaque, or a special function that is not listed."""
+        unlisted = self.kind is Kind.LIBRARY and not ops.is_listed(self.name)
+        return self.kind is Kind.OPAQUE or unlisted
 
     @property
     def rounds(self) -> bool:
@@ -141,11 +147,14 @@ class Node:
             ]
         if self.kind in (Kind.BITS, Kind.ESCAPE):
             return list(self.op(self, arguments))
+        if self.name in ops.OF_THE_FORMAT:
+            target = self.outputs[0]
+            x, y = (rounding.quantize(arguments[k].double(), target.format) for k in ("self", "other"))
+            return [getattr(torch, self.name)(x.to(target.dtype), y.to(target.dtype)).double()]
         if self.written:
             arguments = arguments | {name: substitute(torch.clone, arguments[name]) for name in self.written}
-            invoke(self.op, arguments)
-            return list(each(Tensor, [arguments[name] for name in self.written]))
-        return list(each(Tensor, invoke(self.op, arguments)))
+        results = returned(self.op, invoke(self.op, arguments))
+        return list(each(Tensor, [*(arguments[name] for name in self.written), *results]))
 
 
 def prune(nodes: list[Node], results: list[Ref]) -> list[Node]:

@@ -1,0 +1,46 @@
+"""Sees what a reference does above the dispatcher: chiefly, the ways out of PyTorch."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ulprit._shadow.tape import is_real
+
+_RAW = frozenset({"numpy", "__array__", "data_ptr", "__dlpack__"})
+
+
+class Listener(Protocol):
+    obstacle: str | None
+
+    def give_up(self, reason: str) -> None: ...
+
+    def hand_over(self, tensor: Tensor, name: str) -> Tensor: ...
+
+
+class Exits(TorchFunctionMode):
+    def __init__(self, listener: Listener) -> None:
+        super().__init__()
+        self._listener = listener
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "lstm":
+            # Without oneDNN, the layer is made of ops that have a float64 form.
+            enabled = torch._C._get_mkldnn_enabled()
+            torch._C._set_mkldnn_enabled(False)
+            try:
+                return func(*args, **kwargs)
+            finally:
+                torch._C._set_mkldnn_enabled(enabled)
+        if args and isinstance(args[0], Tensor) and self._listener.obstacle is None:
+            if name in _RAW and is_real(args[0].dtype):
+                self._listener.give_up(f"leaves PyTorch through .{name}(), where its rounding cannot be seen")
+            elif name in _RAW or name == "tolist":
+                with _disable_current_modes():
+                    values = self._listener.hand_over(args[0], name)
+                    if name == "tolist":
+                        return values.tolist()
+        return func(*args, **kwargs)
