@@ -9,6 +9,10 @@ using namespace ulprit;
 
 namespace {
 
+// Every element is tested, but beyond this size a scattered quarter gives the mean and the root mean
+// square to 0.004, far finer than their limits.
+constexpr Index kSampledFrom = 1 << 18;
+
 struct Rule {
     Grid grid;
     double top;         // the format's largest value
@@ -58,13 +62,14 @@ class Judge {
     Judge(const Rule& rule, double* ratios, double* allowances) : rule_(rule), ratios_(ratios), allowances_(allowances) {}
 
     // Four elements from index i, of which `count` are real.
-    ULPRIT_INLINE void take(F64x4 got, F64x4 truth, F64x4 sigma, Index i, Index count) {
+    ULPRIT_INLINE void take(F64x4 got, F64x4 truth, F64x4 sigma, Index i, Index count, bool sampled) {
         const F64x4 magnitude = abs(truth), error = got - truth, ulp = rule_.grid.ulp(magnitude);
         const F64x4 reach = rule_.sigmas * sigma + rule_.relative * magnitude;
         // Most elements are inside, are not the worst so far, and are not below the truth's binade.
         I64x4 usual = (abs(error) <= ceiling_ * (reach + rule_.ulps * ulp)) & (magnitude + reach <= rule_.top) &
                       (abs(got) >= Grid::binade(magnitude));
         if (__builtin_expect(any(~usual) || ratios_, 0)) usual = look_closely(got, truth, sigma, i, count);
+        if (!sampled) return;
         // Values that round to zero whatever happens would only dilute the statistics.
         const I64x4 counts = usual & (magnitude + sigma + abs(got) > 0.5 * ulp);
         const F64x4 units = flip(error, truth) * inverse_root(sigma * sigma + rule_.variance * ulp * ulp);
@@ -140,12 +145,13 @@ ULPRIT_FUNCTION(judge) {
             for (Index at = chunk * kChunk, end = std::min(size, at + kChunk); at < end; at += kBlock) {
                 const Index length = std::min(kBlock, end - at);
                 codec.decode(got.data() + at * stride, stride, length, values);
+                const bool sampled = size <= kSampledFrom || std::uint32_t(at / kBlock * 0x9e3779b9u) >> 30 == 0;
                 Index j = 0;
                 for (; j + 4 <= length; j += 4)
-                    judge.take(load<F64x4>(values + j), load<F64x4>(exact + at + j), load<F64x4>(spread + at + j), at + j, 4);
+                    judge.take(load<F64x4>(values + j), load<F64x4>(exact + at + j), load<F64x4>(spread + at + j), at + j, 4, sampled);
                 if (const Index rest = length - j)
                     judge.take(load_some(values + j, rest), load_some(exact + at + j, rest),
-                               load_some(spread + at + j, rest), at + j, rest);
+                               load_some(spread + at + j, rest), at + j, rest, sampled);
             }
             tallies[chunk] = judge.finish();
         });

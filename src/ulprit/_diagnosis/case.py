@@ -24,7 +24,7 @@ from ulprit._shadow.tape import UnfollowableError
 
 Mask = NDArray[np.bool_]
 # Replays may compute this many elements in all (a few seconds), but no case gets fewer than this many.
-_REPLAY_WORK, _LEAST_REPLAYS = 1 << 29, 24
+_REPLAY_WORK, _LEAST_REPLAYS = 1 << 28, 16
 # The cost of one node's bookkeeping, in elements.
 NODE_WORK = 20_000
 
@@ -58,7 +58,7 @@ class Case:
         self.ratios, self.allowed = self.allowance.detail(as_bits(self.got))
         self.bad: Mask = self.ratios > 1
         self.call: Call = self.program.inputs.call
-        self.replays_left = max(
+        self.replays_left = self.replays = max(
             _LEAST_REPLAYS, _REPLAY_WORK // (self.program.work + NODE_WORK * len(self.program.nodes) + 1)
         )
 

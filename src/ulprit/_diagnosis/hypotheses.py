@@ -48,6 +48,8 @@ class Contest:
 
     def enter(self, hypotheses: Iterable[Hypothesis], partly: bool = False) -> None:
         case = self._case
+        # Each kind gets a share of its own, so that a long tape starves none.
+        case.replays_left = case.replays // 2
         for diagnosis, prediction, penalty, spread in hypotheses:
             if prediction is None or np.array_equal(prediction, case.truth, equal_nan=True):
                 continue

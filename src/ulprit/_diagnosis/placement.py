@@ -123,7 +123,7 @@ def _probes(case: Case) -> list[tuple[str, int, int]]:
         for axis, length in enumerate(array.shape)
         if place < length and length > 1
     ]
-    return list(dict.fromkeys(probes))[: min(_MOST_PROBES, case.replays_left // 4 + 6)]
+    return list(dict.fromkeys(probes))[: min(_MOST_PROBES, case.replays // 4 + 6)]
 
 
 def dependencies(case: Case) -> tuple[Diagnosis | None, Diagnosis | None]:
