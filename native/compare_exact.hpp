@@ -1,8 +1,10 @@
 // Whether |actual - expected| <= atol + rtol |expected|, as exact arithmetic would answer.
 #pragma once
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 namespace ulprit::comparison {
@@ -123,14 +125,29 @@ struct Tolerance {
             if (a.plain() && e.plain() && subtracts_exactly(a.real, e.real) && subtracts_exactly(error, atol))
                 if (error <= atol || error - atol > kSmall) return std::fma(rtol, size, atol - error) >= 0;
         }
-        return admits_exactly(a, e);
+        return admits_again(a, e);
     }
 
    private:
     // Of the two ways back, the one from the larger operand is itself exact (Dekker's Fast2Sum).
     static bool subtracts_exactly(double x, double y) { return x - (x - y) == y && (x - y) + y == x; }
 
-    __attribute__((noinline, cold)) bool admits_exactly(const Number& a, const Number& e) const {
+    // Narrow formats and constant arrays ask the same few questions over and over, so answers are remembered.
+    __attribute__((noinline, cold)) bool admits_again(const Number& a, const Number& e) const {
+        using Question = std::array<double, 8>;
+        struct Answer {
+            Question question;  // all zeros at first, which is never asked
+            bool admitted;
+        };
+        static thread_local Answer answers[256];
+        const Question question = {atol, rtol, a.real, a.rest, a.imaginary, e.real, e.rest, e.imaginary};
+        const std::string_view bytes(reinterpret_cast<const char*>(question.data()), sizeof question);
+        Answer& answer = answers[std::hash<std::string_view>{}(bytes) % std::size(answers)];
+        if (answer.question != question) answer = {question, admits_exactly(a, e)};
+        return answer.admitted;
+    }
+
+    bool admits_exactly(const Number& a, const Number& e) const {
         const Dyadic t = atol, r = rtol, real = Dyadic(e.real) + e.rest, gap = Dyadic(a.real) + a.rest - real;
         if (a.imaginary == 0 && e.imaginary == 0) return !(magnitude(gap) - t - r * magnitude(real)).positive();
         // sqrt(D) <= t + r sqrt(E), squared twice.

@@ -155,3 +155,11 @@ def test_close_values_are_shown_with_enough_digits():
         ulprit.compare(1 + 2**-52, 1.0, atol=0, rtol=0)
     )
     assert "got 9007199254740993, expected 9007199254740992" in str(ulprit.compare(2**53 + 1, 2**53))
+
+
+def test_a_message_of_very_many_leaves_stays_short():
+    result = ulprit.compare(list(range(1000)), list(range(1, 1001)))
+    assert len(result.failures) == 1000
+    assert "at [199], " in str(result)
+    assert "And 800 more" in str(result)
+    assert len(str(result).splitlines()) < 250

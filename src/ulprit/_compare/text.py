@@ -9,8 +9,8 @@ from ulprit._results.text import index_text, shape_text
 if TYPE_CHECKING:
     from ulprit._compare.result import Comparison, Failure, Mismatch
 
-# Further leaves get one line each.
-_EXPLAINED = 5
+# The first leaves are explained, further ones get a line each, and beyond a few screens they are counted.
+_EXPLAINED, _LISTED = 5, 200
 _POINTER = "A fixed tolerance cannot tell rounding from a bug; ulprit.check(kernel, reference, args) can."
 
 
@@ -29,9 +29,13 @@ def render_failures(failures: Sequence["Failure"]) -> str:
         lines = [f"not close: {_headline(failures[0])}", "", *_body(failures[0], "  ")]
     else:
         lines = [f"not close: {len(failures):,} differences", ""]
-        for number, failure in enumerate(failures):
+        for number, failure in enumerate(failures[:_LISTED]):
             lines.append(f"  {_headline(failure)}")
             lines += _body(failure, "    ") if number < _EXPLAINED else ()
+        if len(failures) > _LISTED:
+            lines.append(
+                f"  And {len(failures) - _LISTED:,} more; ulprit.compare(...).failures has them all."
+            )
     if any(failure.problem is None for failure in failures):
         lines.append(f"  {_POINTER}")
     return "\n".join(lines).rstrip()
