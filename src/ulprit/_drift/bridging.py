@@ -34,7 +34,7 @@ class Pairing(NamedTuple):
     forward: Mapping[int, int]
     backward: Mapping[int, int]
     faulty: Set[int]
-    """A's numbers of those that differ by more than rounding, which would be found again if they were opened."""
+    """A's numbers of those that differ by more than rounding. Opened, they would be found again."""
 
 
 def bridge(runs: tuple[Run, Run], a: list[Value], b: list[Value], pairing: Pairing) -> Bridge:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import math
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -64,7 +65,8 @@ def _notes(walk: "Walk", a: Run, b: Run) -> list[str]:
         )
     if walk.escapes.result is not None:
         size, step = walk.escapes.result
-        notes.append(f"Values that left PyTorch differ by up to {size:.2g} (relative), at {step.location}.")
+        how = f"by up to {size:.2g} (relative)" if math.isfinite(size) else "in an infinity or NaN"
+        notes.append(f"Values that left PyTorch differ {how}, at {step.location}.")
     if a.args != b.args:
         notes.append(f"The script's arguments were {a.args} in A and {b.args} in B.")
     return notes

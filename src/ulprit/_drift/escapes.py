@@ -15,6 +15,8 @@ _GAIN = 4.0
 _SLIGHT = 1e-3
 # A number of so few digits was typed by someone. A computed one has 15 or more.
 _TYPED_DIGITS = 6
+# What leaves this way does not come back as a number or a branch.
+_FINAL = ("print", "save")
 
 
 class Change(NamedTuple):
@@ -84,10 +86,10 @@ class Escapes:
             size = relative(gap, first) if np.isfinite(gap).all() else size
             if self.result is None or size > self.result[0]:
                 self.result = size, step
-            if step.name != "print":
+            if step.name not in _FINAL:
                 self.drift = max(self.drift, size)
                 self._gaps += gap.tolist() if gap.size == 1 else []
-        elif step.name != "print":
+        elif step.name not in _FINAL:
             self.fork = (
                 self.fork or f"A decision went to Python differently at {step.location}, which may be why."
             )

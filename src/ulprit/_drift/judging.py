@@ -1,6 +1,7 @@
 """Judges what two runs made of their inputs, each against the exact value on its own inputs."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,8 @@ _SAME_FUNCTION = 2.0**-22
 _COARSER = 4.0
 # Errors whose sizes are within 5% do not tell the sides apart.
 _TIE = 1.05
+# A by-product's error may be this share of one rounding of the main result.
+_BY_PRODUCT = 0.25
 _SEVERITY = {Verdict.ROUNDING: 0, Verdict.INCONCLUSIVE: 1, Verdict.BUG: 2}
 _ESTIMATE = "There is no exact value for it here, so rounding was estimated from its dtype and scale."
 
@@ -63,7 +66,8 @@ def _place(at: int, array: Array) -> str:
 def _largest(a: Array, b: Array, added: Floats, truth: Floats | None = None) -> str:
     at = int(np.argmax(np.nan_to_num(np.abs(added), nan=np.inf)))
     exact = "" if truth is None else f"; the exact value is {truth[at]:.9g}"
-    return f"{_place(at, a)}A has {against(flat(a)[at], flat(b)[at])} in B{exact}."
+    first, second = against(flat(a)[at], flat(b)[at]).split(" against ")
+    return f"{_place(at, a)}A has {first} and B has {second}{exact}."
 
 
 def by_estimate(a: Sequence[Array], b: Sequence[Array]) -> Judgement:
@@ -104,7 +108,9 @@ def same_op(a: Expression, b: Expression, same_inputs: bool) -> Judgement | None
     first = Yardstick.of(a, a.tensors())
     second = first if same_inputs and same_types else Yardstick.of(b, b.tensors())
     if first is not None and second is not None:
-        return _worst([_output(k, gots_a[k], gots_b[k], first, second) for k in range(len(gots_a))])
+        # Dtypes that differ already in the inputs were judged where they parted.
+        types = [[value.dtype for value in side.leaves.values()] for side in (a, b)]
+        return _outputs(gots_a, gots_b, first, second, None, types[0] == types[1] and not same_types)
     found = (
         dataclasses.replace(by_estimate(gots_a, gots_b), added=None) if here else by_estimate(gots_a, gots_b)
     )
@@ -134,11 +140,41 @@ def other_ops(a: Expression, b: Expression, crossed: Sequence[Tensor] | None) ->
         if found.verdict == Verdict.ROUNDING:
             return found.but(Verdict.ROUNDING, Kind.ROUNDING, _ESTIMATE)
         return found.but(Verdict.INCONCLUSIVE, Kind.UNJUDGED, "There is no exact value for these ops here.")
-    return _worst([_output(k, gots_a[k], gots_b[k], first, second, cross) for k in range(len(gots_a))])
+    return _outputs(gots_a, gots_b, first, second, cross, True)
+
+
+def _outputs(
+    a: Sequence[Array],
+    b: Sequence[Array],
+    first: Yardstick,
+    second: Yardstick,
+    cross: Yardstick | None,
+    narrowing: bool,
+) -> Judgement:
+    """`narrowing` is whether one side may have lost precision by its dtypes or its formula."""
+    found = [_output(k, a[k], b[k], first, second, cross, narrowing) for k in range(len(a))]
+    for k, judgement in enumerate(found):
+        # Attention in bfloat16 keeps a float32 log-sum-exp for its gradient, and needs no more bits of it.
+        wider = a[0].format.is_float and a[k].format.is_float and a[k].format.bits > a[0].format.bits
+        slight = wider and (judgement.added or 0) <= _BY_PRODUCT * a[0].format.unit_roundoff
+        if slight and judgement.kind == Kind.KERNEL:
+            found[k] = dataclasses.replace(judgement, verdict=Verdict.ROUNDING, kind=Kind.ROUNDING, notes=())
+        elif k and judgement.verdict != Verdict.ROUNDING:
+            found[k] = judgement.but(judgement.verdict, judgement.kind, f"This is about its output {k}.")
+    return _worst(found)
+
+
+def _with_errors(found: Judgement, errors: Sequence[Floats], truths: Sequence[Floats]) -> Judgement:
+    sizes = [relative(error, truth) for error, truth in zip(errors, truths, strict=True)]
+    lost = [int((~np.isfinite(error)).sum()) for error in errors]
+    ranks = lost if lost[0] != lost[1] else sizes
+    nearer = None if max(ranks) <= _TIE * min(ranks) else "a" if ranks[0] < ranks[1] else "b"
+    error_a, error_b = (math.inf if count else size for count, size in zip(lost, sizes, strict=True))
+    return dataclasses.replace(found, error_a=error_a, error_b=error_b, nearer=nearer)
 
 
 def _output(
-    k: int, a: Array, b: Array, first: Yardstick, second: Yardstick, cross: Yardstick | None = None
+    k: int, a: Array, b: Array, first: Yardstick, second: Yardstick, cross: Yardstick | None, narrowing: bool
 ) -> Judgement:
     got_a, got_b, truth_a, truth_b = flat(a), flat(b), first.truths[k], second.truths[k]
     # What A's function gives on B's inputs: up to there the difference is inherited.
@@ -156,52 +192,37 @@ def _output(
         return found.but(verdict, Kind.OPS, _largest(a, b, changed))
 
     errors = distance(truth_a, got_a), distance(truth_b, got_b)
-    sizes = [relative(error, truth) for error, truth in zip(errors, (truth_a, truth_b), strict=True)]
-    lost = [int((~np.isfinite(error)).sum()) for error in errors]
-    ranks = lost if lost[0] != lost[1] else sizes
-    nearer = None if max(ranks) <= _TIE * min(ranks) else "a" if ranks[0] < ranks[1] else "b"
-    error_a, error_b = (np.inf if count else size for count, size in zip(lost, sizes, strict=True))
-    found = dataclasses.replace(found, error_a=error_a, error_b=error_b, nearer=nearer)
+    # In float64 the truth is only one more rounded result, which cannot rank two that are as good.
+    plain, found = found, _with_errors(found, errors, (truth_a, truth_b))
+    passed = plain if first.double and second.double else found
     exact = None if inherited.any() else truth_a
     special = _special_changes(k, a, b, first, second)
     if special.any():
-        count = (
-            f"{special.sum():,} of {special.size:,} values are a number, an infinity or NaN in only one run."
-        )
+        count = f"{special.sum():,} of {special.size:,} values changed between a number, an infinity and NaN."
+        found = dataclasses.replace(found, added=math.inf)
         return found.but(Verdict.BUG, Kind.SPECIAL_VALUES, count, _largest(a, b, special * 1.0, exact))
-    if a.format.is_float and (cross is not None or a.format != b.format):
+    if narrowing and a.format.is_float:
         for side, error, other in (("A", errors[0], second), ("B", errors[1], first)):
             if rms(error) > _COARSER * rms(other.allowed(k)):
-                why = f"{side} rounds far more coarsely than the other run's dtypes and formula allow."
-                types = [f"The result is {a.dtype_name} in A and {b.dtype_name} in B."] * (
-                    a.format != b.format
-                )
-                return found.but(Verdict.BUG, Kind.PRECISION, why, *types, _largest(a, b, added, exact))
+                notes = [f"{side} rounds far more coarsely than the other run's dtypes and formula allow."]
+                if a.format != b.format:
+                    notes.append(f"The result is {a.dtype_name} in A and {b.dtype_name} in B.")
+                return found.but(Verdict.BUG, Kind.PRECISION, *notes, _largest(a, b, added, exact))
 
     verdicts = first.verdict(k, a), second.verdict(k, b)
-    outside = " and ".join(side for side, v in zip("AB", verdicts, strict=True) if v != Verdict.ROUNDING)
+    outside = [side for side, verdict in zip("AB", verdicts, strict=True) if verdict != Verdict.ROUNDING]
     if not outside:
-        return found
+        return passed
     # A flaw that both kernels have is no drift, so B's error is also judged with A's taken off.
-    with np.errstate(all="ignore"):
-        shifted = truth_b + errors[1] - errors[0]
-    shifted = np.where(np.isfinite(shifted), shifted, np.where(distance(got_a, got_b) == 0, truth_b, got_b))
-    if all(v != Verdict.ROUNDING for v in verdicts) or a.format.is_float:
-        between = second.verdict(k, as_bits(shifted))
-        if between == Verdict.ROUNDING and _mostly_shared(*errors):
-            shared = (
-                "Both runs are about as far from the exact value, which is further than rounding explains."
-            )
-            return found.but(Verdict.ROUNDING, Kind.ROUNDING, shared)
+    own = distance(*errors)
+    shared = np.isfinite(own).all() and rms(own) <= min(map(rms, errors))
+    if shared and second.verdict(k, as_bits(truth_b + own)) == Verdict.ROUNDING:
+        why = "Both runs are about as far from the exact value, which is further than rounding explains."
+        return passed.but(Verdict.ROUNDING, Kind.ROUNDING, why)
     verdict = max(verdicts, key=_SEVERITY.__getitem__)
-    why = f"{outside} {'are' if len(outside) > 1 else 'is'} outside the rounding budget."
+    why = f"{' and '.join(outside)} {'are' if len(outside) > 1 else 'is'} outside the rounding budget"
+    why += "." if verdict == Verdict.BUG else ", but not far, and the budget of this op is only an estimate."
     return found.but(verdict, Kind.KERNEL, why, _largest(a, b, added, exact))
-
-
-def _mostly_shared(a: Floats, b: Floats) -> bool:
-    """Whether two errors are nearer to each other than to zero."""
-    gap = distance(a, b)
-    return bool(np.isfinite(gap).all()) and rms(gap) <= min(rms(a), rms(b))
 
 
 def _formulas(k: int, changed: Floats, cross: Yardstick, second: Yardstick) -> Verdict:
@@ -218,7 +239,7 @@ def _formulas(k: int, changed: Floats, cross: Yardstick, second: Yardstick) -> V
 def _special_changes(k: int, a: Array, b: Array, first: Yardstick, second: Yardstick) -> np.ndarray:
     """Where just one run has a number, an infinity or NaN, and neither inputs nor rounding can be why.
 
-    The contract lets a kernel saturate or not, but a change from one to the other changes a program's results.
+    The contract lets a kernel saturate or not, but going from one to the other changes a program's results.
     """
 
     def sort(values: Floats) -> Floats:

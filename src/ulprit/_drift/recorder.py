@@ -95,7 +95,7 @@ def _host_generators() -> dict[str, str]:
 
 
 def record(script: str, args: Sequence[str], limit: int) -> Taken:
-    """Runs the script in this process. If it raises, the traceback is printed and the steps so far are kept."""
+    """Runs the script in this process. If it raises, its traceback is printed and its steps are kept."""
     metadata: dict[str, Any] = {"script": os.path.basename(script), "args": list(args), "limit": limit}
     # The header holds JSON inside JSON, which doubles each escape.
     tape = Tape(limit, len(json.dumps(json.dumps(metadata))))

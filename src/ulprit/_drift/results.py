@@ -140,12 +140,8 @@ class Drift:
                 lines.append(f"{labels[id(op)]}: {op.title} ({op.verdict}{times})")
                 lines += [f"  {line}" for line in op.lines()]
             else:
-                others.append(
-                    (
-                        op.verdict == Verdict.ROUNDING,
-                        f"Also: {HEADLINES[op.kind].format(op.title)} ({op.verdict}{times}).",
-                    )
-                )
+                verdict = "" if op.verdict == Verdict.ROUNDING else f" ({op.verdict})"
+                others.append((not verdict, f"Also: {HEADLINES[op.kind].format(op.title)}{verdict}{times}."))
         lines += [line for _, line in sorted(others, key=lambda other: other[0])[:_LISTED]]
         if len(others) > _LISTED:
             lines.append(

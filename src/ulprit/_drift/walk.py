@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ulprit._drift import bridging, judging
+from ulprit._drift import bridging, judging, origins
 from ulprit._drift.alignment import Pair
 from ulprit._drift.bridging import NOT_KEPT, Bridge, Pairing
 from ulprit._drift.escapes import Change, Escapes, changed_arguments
@@ -19,7 +19,7 @@ from ulprit._drift.yardstick import flat
 from ulprit._results.verdict import Verdict
 
 # Two formulas for one thing can have ops in common that do different jobs, as when a scale is applied
-# earlier. So near ops that differ, a failed pair is held open for this many more, in case the runs meet again.
+# earlier. So near ops that differ, a failed pair stays open for this many more: the runs may meet again.
 _PATIENCE = 8
 _NAMED = 6
 
@@ -44,6 +44,23 @@ def _names(steps: Sequence[Step]) -> str:
     return ", ".join(step.name for step in steps[:_NAMED]) + more if steps else "no op"
 
 
+def _outlasting(failed: list[Finding], whole: Finding, is_float: bool) -> list[Finding]:
+    """What still fails, given the findings on an op's inputs and that on its result, which covers them."""
+    if whole.judgement.verdict != Verdict.ROUNDING:
+        # A fault in an input is not reported twice.
+        whole.causes += failed
+    elif whole.judgement.equivalent and is_float:
+        for finding in failed:
+            finding.cleared = True
+        return []
+    return failed + [whole] * (whole.judgement.verdict == Verdict.BUG)
+
+
+def _doer(steps: list[Step]) -> Step | None:
+    """The step that a stretch of ops is known by."""
+    return next((step for step in reversed(steps) if step.name != "clone"), steps[-1] if steps else None)
+
+
 class Walk:
     def __init__(self, a: Run, b: Run) -> None:
         self.findings: list[Finding] = []
@@ -63,9 +80,17 @@ class Walk:
         self._murky: set[int] = set()
         """The steps after which the two storages are not known to be laid out alike."""
         self._open: dict[int, list[Finding]] = {}
-        self._bugs: dict[tuple[str, str | None], Judgement] = {}
+        self._bugs: dict[object, Judgement] = {}
         self._bridges: dict[tuple[Value, Value], Finding] = {}
-        self._read = [{v.source[0] for step in run.steps for v in step.inputs if v.source} for run in (a, b)]
+        self._read = [
+            {
+                v.source[0]
+                for step in run.steps
+                for v in step.inputs
+                if v.source and (v.digest or step.written)
+            }
+            for run in (a, b)
+        ]
         self._sites = [{(step.name, step.code) for step in run.steps} for run in (a, b)]
 
     def go(self, pairs: list[Pair], advance: Callable[[float], None]) -> None:
@@ -88,22 +113,19 @@ class Walk:
         inputs = [pair for name in names for pair in zip(a.tensors(name), b.tensors(name), strict=False)]
         inputs = [(x, y) for x, y in inputs if x.digest and y.digest and not self._same([x], [y])]
         # Versions differ in the by-products that an op gives for its gradient.
-        shared = [
-            k
-            for k, (x, y) in enumerate(zip(a.outputs, b.outputs, strict=False))
-            if not k or x.shape == y.shape
-        ]
-        ours, theirs = ([outputs[k] for k in shared] for outputs in (outputs_of(a), outputs_of(b)))
+        outputs = enumerate(zip(outputs_of(a), outputs_of(b), strict=False))
+        shared = [(x, y) for k, (x, y) in outputs if not k or x.shape == y.shape]
+        ours, theirs = [x for x, _ in shared], [y for _, y in shared]
         if shared and self._same(ours, theirs):
-            self.harmless |= {
-                f"{a.name} at {a.location}: {change}": None for change in changes if change.typed
-            }
+            self.harmless |= {f"{a.name} at {a.location}: {c}": None for c in changes if c.typed}
             if ours[0].is_float and not changes:
                 self._clear_behind(a)
             return self._settle(a, b, differs=False)
         self.differing += bool(shared or inputs)
-        if (a.name, a.location) in self._bugs:
-            self.findings.append(Finding(self._bugs[a.name, a.location], a, b))
+        # A loop meets one fault many times, and judging it once is enough.
+        repeat = a.name, a.location, *(value.dtype for value in ours), *map(str, changes)
+        if repeat in self._bugs:
+            self.findings.append(Finding(self._bugs[repeat], a, b))
             return self._settle(a, b, faulty=True)
         found = [finding for x, y in inputs if (finding := self._trace_back(a, b, x, y))]
         failed = [f for f in found if f.judgement.verdict == Verdict.BUG or f.causes]
@@ -112,38 +134,26 @@ class Walk:
                 self.escapes.add(a, x, y)
             return self._settle(a, b)
         if a.generator or b.generator:
-            own = self._random(a, b, ours, theirs, changes, bool(inputs))
-        elif any((x.dtype, x.shape) != (y.dtype, y.shape) for x, y in inputs) and not (found or changes):
-            own = None
+            drawn = origins.drawn(self._runs, (a, b), changes, bool(inputs), self.escapes)
+            own: Finding | None = Finding(drawn, a, b)
         elif failed or changes:
-            whole = self._span(a, b, ours, theirs, changes)
-            if failed and whole.judgement.verdict != Verdict.ROUNDING:
-                # The fault lies in the input, and is not reported twice.
-                whole.causes += failed
-            if (
-                whole.judgement.equivalent
-                and whole.judgement.verdict == Verdict.ROUNDING
-                and ours[0].is_float
-            ):
-                for finding in failed:
-                    finding.cleared = True
-                failed = []
-            self.findings.append(whole)
-            failed += [whole] * (whole.judgement.verdict == Verdict.BUG)
+            own = self._span(a, b, ours, theirs, changes)
+            failed = _outlasting(failed, own, ours[0].is_float)
+            # The operands of a sum or product may just have changed places.
             swapped = not changes and len(inputs) > 1
-            if failed and (unsettled or swapped or whole.depth) and whole.depth < _PATIENCE:
+            if failed and (unsettled or swapped or own.depth) and own.depth < _PATIENCE:
+                self.findings.append(own)
                 self._open[a.number] = failed
                 return None
-            if changes and whole.stands and whole.judgement.verdict == Verdict.BUG:
-                self._bugs[a.name, a.location] = whole.judgement
-            return self._settle(a, b, faulty=bool(failed))
         else:
-            own = self._same_op(a, b, ours, theirs, not inputs and not any(changed_arguments(a, b)))
+            added = self._same_op(a, b, ours, theirs, not inputs and not any(changed_arguments(a, b)))
+            own = Finding(added, a, b) if added else None
         if own is not None:
-            self.findings.append(Finding(own, a, b))
-            if own.verdict == Verdict.BUG:
-                self._bugs[a.name, a.location] = own
-        return self._settle(a, b, faulty=own is not None and own.verdict != Verdict.ROUNDING)
+            self.findings.append(own)
+            if own.judgement.verdict == Verdict.BUG and not own.causes:
+                self._bugs[repeat] = own.judgement
+        faulty = bool(failed) or (own is not None and own.judgement.verdict != Verdict.ROUNDING)
+        return self._settle(a, b, faulty=faulty)
 
     def _settle(self, a: Step, b: Step, differs: bool = True, faulty: bool = False) -> None:
         self._forward[a.number], self._backward[b.number] = b.number, a.number
@@ -158,22 +168,22 @@ class Walk:
             before = x.source[0] if x.source else None
             if before in self._carriers:
                 self._carriers.add(a.number)
-            paired = (
-                self._forward.get(before) == y.source[0]
-                if before is not None and y.source
-                else x.source == y.source
+            paired = self._forward.get(-1 if before is None else before) == (
+                y.source[0] if y.source else None
             )
             if (x.offset, x.steps) != (y.offset, y.steps) or before in self._murky or not paired:
                 self._murky.add(a.number)
 
     def _clear_behind(self, step: Step) -> None:
-        waiting = [step]
-        while self._open and waiting:
-            for value in waiting.pop().inputs:
-                for finding in self._open.get(value.source[0], []) if value.source else []:
-                    if not finding.cleared and value.source is not None:
-                        finding.cleared = True
-                        waiting.append(self._a.steps[value.source[0]])
+        """The runs have met again, bit for bit, so the open findings that this step reads whole are void."""
+        for value in step.inputs:
+            if value.digest is None or value.source is None or value.source[0] not in self._open:
+                continue
+            findings = [finding for finding in self._open[value.source[0]] if not finding.cleared]
+            if findings and math.prod(value.shape) >= math.prod(self._a.output(value.source).shape):
+                for finding in findings:
+                    finding.cleared = True
+                self._clear_behind(self._a.steps[value.source[0]])
 
     def _inherits(self, x: Value, y: Value) -> bool:
         """Whether two inputs are the same part of the results of one pair of steps, which differ."""
@@ -199,7 +209,7 @@ class Walk:
             return None
         if (x, y) not in self._bridges:
             if x.source is None and y.source is None:
-                finding = Finding(self._from_outside(x, y), a, b)
+                finding = Finding(origins.from_outside(self._runs, x, y, self.escapes), a, b)
             else:
                 finding = self._span(a, b, [x], [y], [], reader=True)
             self._bridges[x, y] = finding
@@ -208,31 +218,10 @@ class Walk:
             return None
         elif self._bridges[x, y].cleared:
             # Another op reads it, for which the runs may not meet again.
-            self._bridges[x, y] = Finding(
-                *(getattr(self._bridges[x, y], key) for key in ("judgement", "a", "b"))
-            )
+            earlier = self._bridges[x, y]
+            self._bridges[x, y] = Finding(earlier.judgement, earlier.a, earlier.b)
             self.findings.append(self._bridges[x, y])
         return self._bridges[x, y]
-
-    def _from_outside(self, x: Value, y: Value) -> Judgement:
-        why = (
-            "It reads a tensor that no PyTorch op made: from a file, NumPy, a list or a kernel's raw writes."
-        )
-        if x.shape != y.shape:
-            self.escapes.fork = (
-                self.escapes.fork or "The runs read inputs of different shapes, which may be why."
-            )
-        try:
-            found = judging.by_estimate([self._a.array(x)], [self._b.array(y)])
-        except NotKeptError:
-            return NOT_KEPT.but(Verdict.INCONCLUSIVE, Kind.INPUTS, why)
-        if found.verdict == Verdict.ROUNDING and x.dtype == y.dtype and x.is_float:
-            return found.but(
-                Verdict.ROUNDING, Kind.ROUNDING, why, "It differs by no more than an estimate of rounding."
-            )
-        random = self.escapes.unseeded
-        advice = [f"The runs drew different numbers from {random}; seed it."] * bool(random)
-        return found.but(Verdict.INCONCLUSIVE, Kind.RANDOM if random else Kind.INPUTS, why, *advice)
 
     def _span(
         self, a: Step, b: Step, x: list[Value], y: list[Value], changes: list[Change], reader: bool = False
@@ -240,16 +229,18 @@ class Walk:
         """Judges values by all the steps that led to them since the runs were last alike."""
         made = bridging.bridge(self._runs, x, y, Pairing(self._forward, self._backward, self._faulty))
         found, ours, theirs = self._in_words(made, changes), made.a.ordered, made.b.ordered
-        covered = [f for number in made.a.steps for f in self._open.get(number, ()) if not f.cleared]
-        if reader and x[0].source and x[0].source[0] in self._open:
-            covered += [f for f in self._open[x[0].source[0]] if not f.cleared]
+        reached = {
+            *made.a.steps,
+            *(key.source[0] for key in made.a.leaves if isinstance(key, Value) and key.source),
+        }
+        covered = [f for number in reached for f in self._open.get(number, ()) if not f.cleared]
         if found.verdict == Verdict.ROUNDING and found.equivalent and x[0].is_float:
             for finding in covered:
                 finding.cleared = True
             covered = []
         depth = max((finding.depth + 1 for finding in covered), default=0)
         if reader and (ours or theirs):
-            return Finding(found, ours[-1] if ours else None, theirs[-1] if theirs else None, covered, depth)
+            return Finding(found, _doer(ours), _doer(theirs), covered, depth)
         return Finding(found, a, b, covered, depth)
 
     def _in_words(self, made: Bridge, changes: list[Change]) -> Judgement:
@@ -285,34 +276,6 @@ class Walk:
         if not x.is_float or x.shape != y.shape:
             return not self._same([x], [y])
         return not np.array_equal(np.isfinite(flat(self._a.array(x))), np.isfinite(flat(self._b.array(y))))
-
-    def _random(
-        self, a: Step, b: Step, x: list[Value], y: list[Value], changes: list[Change], inherits: bool
-    ) -> Judgement:
-        notes = [str(change) for change in changes]
-        if a.generator != b.generator and not any(change.typed for change in changes):
-            why = (
-                "The generator was in another state. Seed it (torch.manual_seed), and draw alike before this."
-            )
-            return Judgement(Verdict.INCONCLUSIVE, Kind.RANDOM, (*notes, why))
-        try:
-            found = judging.by_estimate([self._a.array(v) for v in x], [self._b.array(v) for v in y])
-        except NotKeptError:
-            return NOT_KEPT
-        if found.verdict == Verdict.ROUNDING and x[0].is_float:
-            why = "The same random bits became values that differ by no more than an estimate of rounding."
-            return found.but(Verdict.ROUNDING, Kind.ROUNDING, *notes, why)
-        if changes:
-            doubt = self.escapes.doubt(changes, False)
-            return found.but(
-                Verdict.INCONCLUSIVE if doubt else Verdict.BUG, Kind.ARGUMENTS, *notes, *filter(None, [doubt])
-            )
-        why = (
-            "Its inputs differ, and so do its draws."
-            if inherits
-            else "The same generator state gave other draws."
-        )
-        return found.but(Verdict.INCONCLUSIVE, Kind.RANDOM, why)
 
     def _ends(self, side: int, steps: list[Step]) -> Iterator[tuple[Step, Value]]:
         """The results of unpaired steps that no op reads."""

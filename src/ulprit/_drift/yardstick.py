@@ -21,6 +21,9 @@ _GROSS = 16.0
 _FLOAT64 = formats.get("float64")
 # The noise model adds in float32, and float64's errors are smaller by the ratio of their roundoffs.
 _TO_FLOAT64 = _FLOAT64.eps / formats.get("float32").eps
+# Nothing is known of float64's rounding inside a formula, so it gets a third of the 29 bits that part it from
+# float32. A value that passes through float32 is still half a million times beyond this.
+_FLOAT64_SLACK = 2.0**10 * _FLOAT64.eps
 
 
 def flat(array: Array) -> Floats:
@@ -46,6 +49,10 @@ def relative(difference: Floats, values: Floats) -> float:
     return size / scale if scale else float(size > 0)
 
 
+def _float64_floor(*sides: Floats) -> noise.Bound:
+    return noise.Bound(_FLOAT64_SLACK, _FLOAT64_SLACK * noise.scale(*sides).bulk, _FLOAT64.smallest_normal)
+
+
 def estimated(a: Array, b: Array) -> Verdict:
     """How `ulprit diff` would judge two tensors, for which there is no exact value."""
     if a.shape != b.shape or a.complex != b.complex:
@@ -53,6 +60,9 @@ def estimated(a: Array, b: Array) -> Verdict:
     format, first, second = min(a.format, b.format, key=lambda f: f.bits), flat(a), flat(b)
     gap, size = np.abs(distance(first, second)), np.nan_to_num(np.maximum(abs(first), abs(second)), posinf=0)
     near, far = noise.estimate(format, noise.scale(first, second))
+    if format == _FLOAT64:
+        near = _float64_floor(first, second)
+        far = noise.Bound(*(_GROSS * part for part in near))
     if (gap <= near.allowed(size)).all():
         return Verdict.ROUNDING
     return Verdict.INCONCLUSIVE if (gap <= far.allowed(size)).all() else Verdict.BUG
@@ -100,7 +110,7 @@ class Yardstick:
         allowance = self._budget._stages[-1][index]
         if allowance.format != _FLOAT64:
             return allowance.detail(as_bits(allowance.truth))[1]
-        floor = noise.estimate(_FLOAT64, noise.scale(allowance.truth)).near
+        floor = _float64_floor(allowance.truth)
         # The truth is a float64 result itself, and so is as far off as the value that it judges.
         return floor.allowed(np.nan_to_num(np.abs(allowance.truth), posinf=0)) + 2 * SIGMAS * self.sigma(
             index

@@ -39,7 +39,7 @@ _DEFINED = {
     "_scaled_dot_product_cudnn_attention": 1,
 }
 # The ways out of PyTorch that do not pass the dispatcher.
-_EXITS = {"tolist": "tolist", "numpy": "numpy", "__repr__": "print"}
+_EXITS = {"tolist": "tolist", "numpy": "numpy", "__repr__": "print", "__reduce_ex__": "save"}
 # A recording comes from a file, so it may not name an op that reaches beyond its arguments.
 _UNSAFE = frozenset({"from_file", "save", "_print", "warn", "set"})
 
@@ -186,7 +186,7 @@ class Tracer(TorchDispatchMode):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             elif "TORCH_COMPILE_DISABLE" not in os.environ:
                 os.environ["TORCH_COMPILE_DISABLE"] = "1"
-                stack.callback(os.environ.pop, "TORCH_COMPILE_DISABLE", None)
+                stack.callback(_allow_compiling)
             # A function mode would see these too, but its presence takes modules off their fused paths.
             for method, name in _EXITS.items():
                 own = vars(Tensor).get(method)
@@ -244,9 +244,8 @@ class Tracer(TorchDispatchMode):
             return self._trace(op, name, arguments, lambda: op(*args, **kwargs))
 
     def _trace_higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
-        inputs: list[_Snapshot] = []
         result = op(*args, **kwargs)
-        inputs += [self._read(tensor) for tensor in _tensors(args) if _readable(tensor)]
+        inputs = [self._read(tensor) for tensor in _tensors(args) if _readable(tensor)]
         arguments = {"operands": [{"tensor": i} for i in range(len(inputs))]}
         self._report(
             {"op": f"higher_order.{op.name()}.default", "arguments": arguments}, inputs, _tensors(result)
@@ -312,6 +311,12 @@ class Tracer(TorchDispatchMode):
         if number is not None:
             for index, (tensor, output) in enumerate(zip(readable, outputs, strict=True)):
                 self._writers[tensor.untyped_storage()] = [number, index], output.value
+
+
+def _allow_compiling() -> None:
+    os.environ.pop("TORCH_COMPILE_DISABLE", None)
+    if "_dynamo" in vars(torch):
+        torch._dynamo.config.disable = False
 
 
 def _shares(a: Tensor, b: Tensor) -> bool:

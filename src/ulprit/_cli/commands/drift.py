@@ -30,7 +30,7 @@ def _variable(text: str) -> tuple[str, str]:
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("script", metavar="SCRIPT")
-    # With nargs="*", argparse would take the empty list beside the script and refuse what follows the options.
+    # With nargs="*", argparse takes an empty list beside the script and refuses what follows options.
     add("args", metavar="ARGS", nargs="+", default=[], help="passed to the script; optional").required = False
     add(
         "--python",

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import sys
 from pathlib import Path
 
@@ -29,7 +28,7 @@ def add_max_size(parser: argparse.ArgumentParser) -> None:
         metavar="MIB",
         type=_bytes,
         default=_DEFAULT_MIB << 20,
-        help=f"the largest size of a recording; tensors beyond it keep only a digest (default: {_DEFAULT_MIB})",
+        help=f"the largest size of a recording; further tensors keep only a digest (default: {_DEFAULT_MIB})",
     )
 
 
@@ -49,10 +48,8 @@ def run(options: argparse.Namespace) -> int:
 
     taken = recorder.record(options.script, options.args, options.max_size)
     runs.save(options.output, *taken)
-    about = taken.metadata
-    lines = [
-        f"recorded {about['steps']:,} ops in {options.output} ({os.path.getsize(options.output) / 2**20:.1f} MiB)"
-    ]
+    about, size = taken.metadata, options.output.stat().st_size / 2**20
+    lines = [f"recorded {about['steps']:,} ops in {options.output} ({size:.1f} MiB)"]
     if about["dropped"]:
         lines.append(f"to fit --max-size, {about['dropped']:,} ops keep only digests of some tensors")
     lines += about["blind_spots"]
