@@ -8,7 +8,7 @@ import torch
 from drift_support import drift, marked, record, write
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ulprit._drift import comparison, runs
+from ulprit._drift import alignment, comparison, runs
 
 # Sums in another order in B, which leaves a difference of a few ULPs in y.
 NOISE = "y = (x.flip(1) @ w.flip(0)) if B else x @ w\n"
@@ -89,7 +89,8 @@ INCONCLUSIVE = {
         "np.random.seed(B); y = torch.from_numpy(np.random.rand(8, 64))\nprint(y.exp())  # here",
     ),
     "other data": ("inputs", "y = torch.tensor([1.0, 2.0 + B])\nprint(y.exp())  # here"),
-    "a raw write": ("inputs", "y = x + 1; y.numpy()[0] *= 1 + B\nprint(y.exp())  # here"),
+    "a raw write": ("inputs", "y = x + 1; y.numpy()[0] *= 2 + B\nprint(y.exp())  # here"),
+    "a raw write in one run": ("unjudged", "y = x + 1; y.numpy()[0] *= 1 + B\nprint(y.exp())  # here"),
     "a factor from Python's generator": ("arguments", "random.seed(B); print(x * random.random())  # here"),
     "a result of one run only": ("ops", "print(x.exp())\nif B: print(x.sin().sum(0))  # here"),
     "a branch on noise": (
@@ -225,6 +226,20 @@ def test_a_flaw_that_both_builds_have_is_no_drift(tmp_path):
     assert "Both runs are about as far" in str(result)
 
 
+def test_a_term_may_be_rounded_but_a_sum_may_not_be_cut(tmp_path):
+    def fused(a, b, alpha):
+        return a.float().add(b.float(), alpha=alpha)
+
+    def cut(*args, **kwargs):
+        return (fused(*args, **kwargs).view(torch.int32) & -(1 << 16)).view(torch.float32).bfloat16()
+
+    body = "w.bfloat16().add(w.T.bfloat16(), alpha=0.375)"
+    once = Build(add=lambda *args, **kwargs: fused(*args, **kwargs).bfloat16())
+    twice = builds(tmp_path, body, once, Build(add=lambda a, b, alpha: a + b * alpha))
+    assert (twice.verdict, twice.first_difference.nearer) == ("rounding", "a")
+    assert builds(tmp_path, body, once, Build(add=cut)).verdict == "bug"
+
+
 def test_a_cast_that_stops_giving_nan_is_a_change(tmp_path):
     """PyTorch 2.9 gives NaN for 465 in e4m3fn, and 2.13 gives 448. Either is within the contract."""
 
@@ -278,8 +293,6 @@ def test_repeated_layers_stay_in_step(tmp_path):
         for layer in range(400):
             y = F.silu(x) if B else x * x.sigmoid()
             x = (y + 0.5).tanh()"""
-    from ulprit._drift import alignment
-
     a, b = (runs.load(record(write(tmp_path, body), side)).steps for side in "ab")
     paired = [(i, j) for i, j in alignment.align(a, b) if a[i].name == "tanh"]
     expected = zip(*([step.number for step in steps if step.name == "tanh"] for steps in (a, b)), strict=True)

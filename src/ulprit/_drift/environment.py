@@ -50,7 +50,7 @@ def fixed() -> dict[str, str]:
         found |= {"cuda": torch.version.cuda or torch.version.hip, "gpu": torch.cuda.get_device_name()}
         found["cudnn"] = torch.backends.cudnn.version()
     found |= {
-        name: getattr(sys.modules[name], "__version__", "") for name in _PACKAGES if name in sys.modules
+        name: getattr(sys.modules[name], "__version__", "") for name in _PACKAGES if sys.modules.get(name)
     }
     found |= {name: os.environ[name] for name in _VARIABLES.split() if name in os.environ}
     return {name: str(value) for name, value in found.items()}

@@ -14,10 +14,11 @@ from ulprit._diff.results import against
 from ulprit._drift import yardstick
 from ulprit._drift.expressions import Expression
 from ulprit._drift.results import Kind
+from ulprit._drift.runs import Step
 from ulprit._drift.yardstick import Yardstick, distance, flat, relative, rms
 from ulprit._results import text
 from ulprit._results.verdict import Verdict
-from ulprit._shadow import ops
+from ulprit._shadow import ops, trace
 
 # Two formulas are one function if they agree to this, which lets a constant be rounded to float32 twice.
 _SAME_FUNCTION = 2.0**-22
@@ -26,9 +27,12 @@ _SAME_FUNCTION = 2.0**-22
 _COARSER = 4.0
 # Errors whose sizes are within 5% do not tell the sides apart.
 _TIE = 1.05
+# One more rounding makes an error about 1.4 times as large.
+_ALIKE = 2.0
 # A by-product's error may be this share of one rounding of the main result.
 _BY_PRODUCT = 0.25
 _SEVERITY = {Verdict.ROUNDING: 0, Verdict.INCONCLUSIVE: 1, Verdict.BUG: 2}
+_BOTH_OFF = "Both runs are about as far from the exact value, which is further than its budget allows."
 _ESTIMATE = "There is no exact value for it here, so rounding was estimated from its dtype and scale."
 
 
@@ -63,9 +67,10 @@ def _place(at: int, array: Array) -> str:
     return f"At {text.index_text(tuple(map(int, np.unravel_index(at, shape))))}, " if shape else ""
 
 
-def _largest(a: Array, b: Array, added: Floats, truth: Floats | None = None) -> str:
+def _largest(a: Array, b: Array, added: Floats, truth: Floats | None = None, whose: str = "") -> str:
     at = int(np.argmax(np.nan_to_num(np.abs(added), nan=np.inf)))
-    exact = "" if truth is None else f"; the exact value is {truth[at]:.9g}"
+    inputs = f" for {whose}'s inputs" if whose else ""
+    exact = "" if truth is None else f"; the exact value{inputs} is {truth[at]:.9g}"
     first, second = against(flat(a)[at], flat(b)[at]).split(" against ")
     return f"{_place(at, a)}A has {first} and B has {second}{exact}."
 
@@ -94,6 +99,12 @@ def _reproduced(expression: Expression, here: list[Array] | None) -> bool:
     )
 
 
+def _may_round_terms(step: Step) -> bool:
+    """An op such as x + alpha * y may round each term to 16 bits: PyTorch's kernels without FMA do."""
+    narrow = step.outputs[0].dtype in ("float16", "bfloat16")
+    return narrow and len(step.inputs) > 1 and trace.is_pointwise(step.op)
+
+
 def same_op(a: Expression, b: Expression, same_inputs: bool) -> Judgement | None:
     """None if the op added nothing: one kernel, this PyTorch's, gives both results from their inputs."""
     here = [] if same_inputs else [yardstick.run_here(side) for side in (a, b)]
@@ -110,7 +121,16 @@ def same_op(a: Expression, b: Expression, same_inputs: bool) -> Judgement | None
     if first is not None and second is not None:
         # Dtypes that differ already in the inputs were judged where they parted.
         types = [[value.dtype for value in side.leaves.values()] for side in (a, b)]
-        return _outputs(gots_a, gots_b, first, second, None, types[0] == types[1] and not same_types)
+        found = _outputs(gots_a, gots_b, first, second, None, types[0] == types[1] and not same_types)
+        if found.kind == Kind.KERNEL and _may_round_terms(a.ordered[0]):
+            first, second = (Yardstick.of(side, side.tensors(), round_inputs=True) for side in (a, b))
+            if (
+                first
+                and second
+                and _outputs(gots_a, gots_b, first, second, None, False).kind == Kind.ROUNDING
+            ):
+                return dataclasses.replace(found, verdict=Verdict.ROUNDING, kind=Kind.ROUNDING, notes=())
+        return found
     found = (
         dataclasses.replace(by_estimate(gots_a, gots_b), added=None) if here else by_estimate(gots_a, gots_b)
     )
@@ -217,12 +237,23 @@ def _output(
     own = distance(*errors)
     shared = np.isfinite(own).all() and rms(own) <= min(map(rms, errors))
     if shared and second.verdict(k, as_bits(truth_b + own)) == Verdict.ROUNDING:
-        why = "Both runs are about as far from the exact value, which is further than rounding explains."
-        return passed.but(Verdict.ROUNDING, Kind.ROUNDING, why)
+        return passed.but(Verdict.ROUNDING, Kind.ROUNDING, _BOTH_OFF)
     verdict = max(verdicts, key=_SEVERITY.__getitem__)
+    if len(outside) == 2 and a.format.is_float and max(map(rms, errors)) <= _ALIKE * min(map(rms, errors)):
+        # The contract fits neither kernel, as when both round a factor to the tensor's dtype.
+        rough = yardstick.against_floor(a.format, truth_b, truth_b + own)
+        if rough != Verdict.BUG:
+            kind = Kind.ROUNDING if rough == Verdict.ROUNDING else Kind.KERNEL
+            return passed.but(rough, kind, _BOTH_OFF, "Rounding was estimated from its dtype and scale.")
     why = f"{' and '.join(outside)} {'are' if len(outside) > 1 else 'is'} outside the rounding budget"
     why += "." if verdict == Verdict.BUG else ", but not far, and the budget of this op is only an estimate."
-    return found.but(verdict, Kind.KERNEL, why, _largest(a, b, added, exact))
+    index = "AB".index(outside[0])
+    with np.errstate(all="ignore"):
+        excess = np.where(errors[index] == 0, 0, errors[index] / (first, second)[index].allowed(k))
+    truth = (truth_a, truth_b)[index]
+    return found.but(
+        verdict, Kind.KERNEL, why, _largest(a, b, excess, truth, "" if exact is truth_a else outside[0])
+    )
 
 
 def _formulas(k: int, changed: Floats, cross: Yardstick, second: Yardstick) -> Verdict:

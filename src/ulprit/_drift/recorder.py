@@ -88,7 +88,7 @@ def _describe(inner: tuple[str, int] | None, outer: tuple[str, int] | None) -> d
 
 def _host_generators() -> dict[str, str]:
     states: dict[str, object] = {"random": random.getstate()}
-    if "numpy" in sys.modules:
+    if sys.modules.get("numpy"):
         _, key, position, *_ = sys.modules["numpy"].random.get_state()
         states["numpy.random"] = key.tolist(), position
     return {name: trace.digest(repr(state).encode()) for name, state in states.items()}

@@ -24,6 +24,8 @@ _TO_FLOAT64 = _FLOAT64.eps / formats.get("float32").eps
 # Nothing is known of float64's rounding inside a formula, so it gets a third of the 29 bits that part it from
 # float32. A value that passes through float32 is still half a million times beyond this.
 _FLOAT64_SLACK = 2.0**10 * _FLOAT64.eps
+# The noise model leaves a value alone if its format holds it. This factor ends that, and is 2^-10 of an ULP.
+_OFF_GRID = 1 + 2.0**-20
 
 
 def flat(array: Array) -> Floats:
@@ -44,7 +46,7 @@ def rms(values: Floats) -> float:
 
 def relative(difference: Floats, values: Floats) -> float:
     """The ratio of their norms. A mask of -1e9 is left out, because it would hide every difference."""
-    counted = noise.without_masks(values) | (values == 0)
+    counted = noise.without_masks(values) | (values >= 0)
     size, scale = rms(difference[counted]), rms(values[counted])
     return size / scale if scale else float(size > 0)
 
@@ -57,7 +59,10 @@ def estimated(a: Array, b: Array) -> Verdict:
     """How `ulprit diff` would judge two tensors, for which there is no exact value."""
     if a.shape != b.shape or a.complex != b.complex:
         return Verdict.BUG
-    format, first, second = min(a.format, b.format, key=lambda f: f.bits), flat(a), flat(b)
+    return against_floor(min(a.format, b.format, key=lambda f: f.bits), flat(a), flat(b))
+
+
+def against_floor(format: formats.Format, first: Floats, second: Floats) -> Verdict:
     gap, size = np.abs(distance(first, second)), np.nan_to_num(np.maximum(abs(first), abs(second)), posinf=0)
     near, far = noise.estimate(format, noise.scale(first, second))
     if format == _FLOAT64:
@@ -79,6 +84,11 @@ def run_here(expression: Expression) -> list[Array] | None:
         return None
 
 
+def _rounded_again(tensor: Tensor) -> Tensor:
+    narrow = tensor.is_floating_point() and tensor.element_size() == 2
+    return (tensor.float() * _OFF_GRID).to(tensor.dtype) if narrow else tensor
+
+
 class Yardstick:
     def __init__(self, derived: Budget, double: bool) -> None:
         self._budget = derived
@@ -87,10 +97,17 @@ class Yardstick:
         self.truths = [allowance.truth for allowance in derived._stages[0]]
 
     @classmethod
-    def of(cls, expression: Expression, tensors: Sequence[Tensor]) -> "Yardstick | None":
+    def of(
+        cls, expression: Expression, tensors: Sequence[Tensor], round_inputs: bool = False
+    ) -> "Yardstick | None":
+        """With `round_inputs`, each 16-bit input may also be rounded once more."""
+
+        def function(*given: Tensor) -> Sequence[Tensor]:
+            return expression(*(map(_rounded_again, given) if round_inputs else given))
+
         try:
             with warnings.catch_warnings(action="ignore"):
-                derived = budget(expression, tensors)
+                derived = budget(function, tensors)
         except Exception:
             return None
         if derived._obstacle is not None:
