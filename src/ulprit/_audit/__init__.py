@@ -26,7 +26,7 @@ class Audit:
         if self._auditor is not None:
             raise UsageError("An audit can be entered only once. Call ulprit.audit() again for another.")
         self._auditor = Auditor(self._options)
-        self._stack.enter_context(watch.watching(self._auditor))
+        self._stack.enter_context(watch.watching(self._auditor, self._auditor.unseen))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -95,7 +95,8 @@ class Audit:
             notes.append(f"The filters left out {plural(auditor.left_out, 'op')}.")
         if findings:
             verdict = Verdict.BUG
-            summary = f"{plural(len(findings), 'finding')} in {plural(seen, 'op')}, the worst at {findings[0].place}"
+            counts = f"{plural(len(findings), 'finding')} in {plural(seen, 'op')}"
+            summary = f"{counts}, the worst at {findings[0].place}"
         elif seen:
             verdict = Verdict.INCONCLUSIVE if missed or unfinished else Verdict.ROUNDING
             summary = f"no findings in {plural(seen, 'op')}"

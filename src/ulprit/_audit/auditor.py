@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,8 @@ from ulprit._shadow.sites import Site, Sites
 from ulprit._shadow.tape import Arguments, each, substitute
 
 # They hand on memory, or fill it with bits that mean nothing yet.
-_IDLE = names("_unsafe_view resize resize_as set _local_scalar_dense record_stream _pin_memory")
+_IDLE = names("""
+    _unsafe_view resize resize_as set _local_scalar_dense record_stream _pin_memory _efficientzerotensor""")
 _LOSS_SCALER = "_amp_foreach_non_finite_check_and_unscale"
 # Up to this many elements, a second pass over a tensor costs no more than the call around it.
 _SMALL = 1 << 14
@@ -58,7 +60,8 @@ def _is_idle(overload: Any) -> bool:
 
 
 def _only_moves(name: str, arguments: Arguments) -> bool:
-    return ops.classify(name, arguments, False) in (Kind.MOVE, Kind.SELECT)
+    # The next value of a dtype is exact, and is another in float64.
+    return name == "nextafter" or ops.classify(name, arguments, False) in (Kind.MOVE, Kind.SELECT)
 
 
 def _keeps_values(step: Step) -> bool:
@@ -115,11 +118,8 @@ class Auditor:
         chosen = patterns is None or self._in_chosen_op or _op_matches(op.title, patterns)
         if not op.builtin:
             return self._custom(call, site, arguments, chosen)
-        modules = self._options.modules
         # An optimizer's ops belong to the module of the parameter that they change.
-        if not chosen or (
-            modules and not _module_matches(site.module, modules) and (site.module or not op.written)
-        ):
+        if not (chosen and (self._in_modules(site) or (site.module is None and op.written))):
             self.left_out += 1
             return self._noting(op, arguments, call.run())
         before = arguments
@@ -134,6 +134,17 @@ class Auditor:
             with watch.aside():
                 self._examine_all(site, op, before, arguments, outputs)
         return result
+
+    def unseen(self, name: str) -> None:
+        site, options = self._sites.here(), self._options
+        assert site is not None
+        if (options.ops is None or _op_matches(name, options.ops)) and self._in_modules(site):
+            self.ledger.cannot_judge(
+                site, name, "PyTorch would compute it with other bits if it were watched"
+            )
+
+    def _in_modules(self, site: Site) -> bool:
+        return self._options.modules is None or _module_matches(site.module, self._options.modules)
 
     def _before(self, op: watch.Op, arguments: Arguments) -> Arguments:
         """The arguments, with a copy of each that the op is about to overwrite."""
@@ -168,8 +179,7 @@ class Auditor:
         finally:
             self._opened.pop()
             self._in_chosen_op = outer
-        modules = self._options.modules
-        if not chosen or (modules and not _module_matches(site.module, modules)):
+        if not (chosen and self._in_modules(site)):
             return result
         outputs = [
             t for t in op.outputs(arguments, result) if t.dtype in FLOATS and t.numel() and not t.is_meta
@@ -204,7 +214,7 @@ class Auditor:
             here = site
             if site.module is None and op.written:
                 here = site._replace(module=self._sites.owner(step.outputs[0]))
-            if self._options.modules and not _module_matches(here.module, self._options.modules):
+            if not self._in_modules(here):
                 self.left_out += 1
                 continue
             try:
@@ -249,6 +259,10 @@ class Auditor:
             self.range_checked += 1
         elif format_of(output).bits == 64:
             self.ledger.cannot_judge(site, step.op.title, "float64 cannot be the truth for a float64 op")
+        elif step.name in ("_pdist_backward", "_cdist_backward") and math.isinf(step.arguments["p"]):
+            self.ledger.cannot_judge(
+                site, step.op.title, "it looks for a rounded distance, which float64 misses"
+            )
         elif made or ((tainted or self._specials.tainted(step.outputs[:1])) and (not seen or seen.worst)):
             self.judged += 1
         else:

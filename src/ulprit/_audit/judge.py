@@ -33,6 +33,8 @@ _DIAGNOSIS_LIMIT = 1 << 18
 _ALIKE = 2.0
 # An acquittal speaks for later calls only up to this score, or this many ULPs of a row's size.
 _SCORE_CAP, _ULP_CAP = 16.0, 4.0
+# An op that is off by no more than this costs a model about what the ops around it do.
+_SLIGHT_ULPS = 4.0
 _SUMS = (Kind.SUM, Kind.SCAN, Kind.LINEAR, Kind.MATMUL)
 _TOO_LARGE = "it stands out from float64, but is too large for a budget"
 
@@ -170,16 +172,24 @@ class Judge:
                 return Verdict.ROUNDING
             precedent.convicted[site.line] = score
             precedent.conviction = precedent.conviction or _diagnose(part, number, trial)
-        if index is None:
-            assert trial is not None and (element := trial.report.outputs[0].worst) is not None
-            example = Example(index=element.index, got=element.got, exact=element.exact)
-            elements = trial.report.outputs[0].outside
-        else:
-            example, elements = _example(step, number, index), _count(step, number, precedent.acquitted)
         assert precedent.conviction is not None
         cause, summary, fix = precedent.conviction
+        if index is None:
+            assert trial is not None
+            output, harm = trial.report.outputs[0], Harm.OUTSIDE_BUDGET
+            assert output.worst is not None
+            example = Example(index=output.worst.index, got=output.worst.got, exact=output.worst.exact)
+            elements = output.outside
+        else:
+            example, (elements, error) = (
+                _example(step, number, index),
+                _extent(step, number, precedent.acquitted),
+            )
+            slight = error <= _SLIGHT_ULPS * format_of(step.outputs[number]).eps
+            harm = Harm.SLIGHT if slight else Harm.OUTSIDE_BUDGET
+            summary += f" Its worst row has a relative error of {error:.2g}." * math.isfinite(error)
         story = Story(summary, example, fix)
-        self._ledger.group(site, step, Harm.OUTSIDE_BUDGET, cause, lambda: story).add(max(elements, 1))
+        self._ledger.group(site, step, harm, cause, lambda: story).add(max(elements, 1))
         return Verdict.BUG
 
 
@@ -219,7 +229,7 @@ def _diagnose(part: Step, number: int, trial: _Trial) -> tuple[Cause | None, str
     if part.size <= _DIAGNOSIS_LIMIT and (
         found := _check.check_against(trial.function, trial.budget).diagnoses
     ):
-        return found[0].cause, f"{summary} {found[0].evidence}", fix
+        return found[0].cause, f"{summary} Evidence: {found[0].evidence}", fix
     return None, summary, fix
 
 
@@ -241,15 +251,20 @@ def _example(step: Step, number: int, index: tuple[int, ...]) -> Example:
     return part.example(tuple(i - start for i, start in zip(index, corner, strict=True)), got, exact)
 
 
-def _count(step: Step, number: int, acquitted: float) -> int:
-    """How many elements stand out from the screen."""
-    format, (absolute, relative, by_row), count = format_of(step.outputs[number]), scans.slack(step), 0
+def _extent(step: Step, number: int, acquitted: float) -> tuple[int, float]:
+    """How many elements stand out from the screen, and the largest relative error of a row, by its 2-norm."""
+    format, (absolute, relative, by_row) = format_of(step.outputs[number]), scans.slack(step)
+    count, worst = 0, 0.0
     for part in step.parts(scans.PART):
         got, exact = scans.values(part.outputs[number]), scans.values(part.exact()[number])
-        size = exact.nan_to_num(0, 0, 0).abs()
+        same = (got == exact) | (got.isnan() & exact.isnan())
+        error, size = (
+            torch.where(same, 0, got - exact).nan_to_num(math.inf).abs(),
+            exact.nan_to_num(0, 0, 0).abs(),
+        )
         row = size.square().mean(-1, keepdim=True).sqrt()
         ulp = torch.as_tensor(format.ulp(size.numpy()), device="cpu")
-        allowed = ulp / 2 + acquitted * (absolute + relative * size + by_row * row)
-        same = (got == exact) | (got.isnan() & exact.isnan())
-        count += int((~(same | ((got - exact).abs() <= allowed))).sum())
-    return count
+        count += int((error > ulp / 2 + acquitted * (absolute + relative * size + by_row * row)).sum())
+        shares = error.square().mean(-1, keepdim=True).sqrt() / row
+        worst = max(worst, float(shares.nan_to_num(0, math.inf).max()))
+    return count, worst

@@ -25,7 +25,9 @@ class Harm(IntEnum):
     IMPOSSIBLE_DRAW = 2
     FLUSHED = 3
     ABSORBED = 4
-    LATENT = 5
+    SLIGHT = 5
+    """Outside the budget, but by about as much as a few more roundings."""
+    LATENT = 6
 
 
 class Story(NamedTuple):
@@ -74,7 +76,7 @@ class Ledger:
         tell: Callable[[], Story],
         origin: Group | None = None,
     ) -> Group:
-        """The group of this event. Only its first event is told."""
+        """The group of this event."""
         dtype = format_of(step.outputs[0]).name
         root = origin and origin.chain()[0]
         key = (
@@ -83,11 +85,12 @@ class Ledger:
             site.backward,
             step.op.title,
             dtype,
-            harm,
+            Harm.OUTSIDE_BUDGET if harm is Harm.SLIGHT else harm,
             cause,
             root and root.finding.place,
         )
-        if key not in self._groups:
+        # A group is told by its first event of the worst kind.
+        if key not in self._groups or harm < self._groups[key].harm:
             summary, example, fix = tell()
             finding = Finding(
                 cause=cause,
@@ -103,7 +106,8 @@ class Ledger:
                 example=example,
                 fix=fix,
             )
-            self._groups[key] = Group(harm, finding, origin)
+            group = self._groups.setdefault(key, Group(harm, finding, origin))
+            group.harm, group.finding = harm, finding
         return self._groups[key]
 
     def cannot_judge(self, site: Site, op: str, reason: str) -> None:

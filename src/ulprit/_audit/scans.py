@@ -25,7 +25,7 @@ _ROUNDOFF = FLOAT32.unit_roundoff
 _POINTWISE_SLACK, _SUM_SLACK, _SLACK_PER_ROOT = 4.0, 8.0, 2.0
 # A row shorter than this says little about the size of the terms, so the whole result stands in for it.
 _SHORT_ROW = 16
-# Masks are filled with -1e9 or below, or with a format's lowest value. A score added to that moves it by under 2%.
+# Masks are filled with -1e9 or below, or with a format's lowest value. A score moves that by under 2%.
 _MASK, _NEAR = -1e9, 0.98
 _ONE_ROUNDING = (Kind.ARITHMETIC, Kind.LIBRARY, Kind.KINK, Kind.JUMP, Kind.MOVE)
 

@@ -249,7 +249,7 @@ class Specials:
         elif site.backward:
             fix = "lower the loss scale, or use bfloat16."
         else:
-            fix = "compute this step in float32 (.float()) and narrow once the values are small again, or use bfloat16."
+            fix = "compute this in float32 and narrow once the values are small again, or use bfloat16."
         summary = f"The result {outcome} from finite inputs: {format} ends at {format.max:.5g}."
         return self._event(site, step, hit, Cause.OVERFLOW, (summary, fix))
 
@@ -286,7 +286,7 @@ class Specials:
                 return self._event(site, step, _Hit(int(cured.sum()), example), cause, words, origin)
         words = (
             f"It makes {what} from finite inputs, as float64 would: they are outside the op's domain.",
-            "keep the inputs inside the domain (clamp them, or add an eps that the dtype can hold) before the op.",
+            "keep the inputs inside the domain: clamp them, or add an eps that the dtype can hold.",
         )
         return self._event(site, step, hit, Cause.SPECIAL_VALUES, words, None, _ABSORBING)
 
@@ -294,8 +294,8 @@ class Specials:
         source = next((event for event in events if event.group is not None), None)
         if source is None or source.group is None:
             words = (
-                "It makes NaN of an infinity that was put there on purpose, as in a row that is masked whole.",
-                "leave one element of each row unmasked, or apply the mask with masked_fill and a finite value.",
+                "It makes NaN of an infinity that it was given, as in a row that is masked whole.",
+                "leave one element of each row unmasked, or mask with masked_fill and a finite value.",
             )
             return self._event(site, step, hit, Cause.SPECIAL_VALUES, words, None, _ABSORBING)
         origin = source.group.finding

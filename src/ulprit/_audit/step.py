@@ -84,7 +84,9 @@ class Step:
     @property
     def floats(self) -> list[int]:
         """Which of the outputs hold floats."""
-        return [number for number, t in enumerate(self.outputs) if t.dtype in FLOATS and t.numel()]
+        # The rest of what these give is a workspace, partly never written.
+        outputs = self.outputs[:1] if self.name.endswith("ctc_loss") else self.outputs
+        return [number for number, t in enumerate(outputs) if t.dtype in FLOATS and t.numel()]
 
     def example(self, index: tuple[int, ...], got: Tensor, exact: Tensor | None) -> Example:
         """`got` and `exact` are float64 values of one of the outputs."""

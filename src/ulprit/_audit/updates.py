@@ -64,11 +64,14 @@ class Updates:
     def _share(self, site: Site, step: Step, kept: Tensor, running: bool, outside: bool) -> float | None:
         """What share of the updates must be lost for a finding; None if the op is no update."""
         in_place = bool(step.op.written) and not step.op.outs
+        node = watch.running_backward() if site.backward else None
+        if node is not None and node.leaf is not None:
+            return _MOST
+        # The gradients of a float32 tensor's several uses differ in size as they will.
+        if site.backward and not (running and kept.itemsize < 4):
+            return None
         if running or (in_place and isinstance(kept, torch.nn.Parameter)):
             return _MOST
-        if site.backward:
-            node = watch.running_backward()
-            return _MOST if node is not None and node.leaf is not None else None
         terms = step.operands[:2]
         scalar = step.name in ("add", "sub") and not all(isinstance(v, Tensor) and v.ndim for v in terms)
         # An eps is there for the small elements alone, and `1 + x` is a formula.
@@ -103,9 +106,13 @@ class Updates:
         if example is None or lost <= share * (lost + changed) or (lost < _ENOUGH and share != _MOST):
             return
         format, wider = format_of(output), "float32" if output.itemsize < 4 else "float64"
+        which = (
+            "The update changes"
+            if not changed
+            else f"In {lost:,} of {lost + changed:,} elements the update changes"
+        )
         story = Story(
-            f"{lost:,} of {lost + changed:,} updates change nothing: each is under half a step of the {format} "
-            "value that it is added to.",
+            f"{which} nothing: it is under half a step of the {format} value that it is added to.",
             example,
             f"keep the running value (the sum, the weights or the optimizer's state) in {wider}, "
             "or use compensated summation.",

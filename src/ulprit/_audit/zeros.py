@@ -150,11 +150,12 @@ class Zeros:
         elif step.name in CASTS:
             fix = "scale the values before the cast, or keep them nonzero with ulprit.safe.cast_no_underflow."
         elif format.exponent_bits < 8:
-            fix = "keep this value in float32 or bfloat16; for an optimizer, keep its weights and state in float32."
+            fix = "keep this value in float32 or bfloat16; give an optimizer float32 weights and state."
         else:
             fix = "work with logarithms (log_softmax, logsumexp), or rescale the values."
-        share = f"{seen.flushed:,} of the {seen.nonzero:,} nonzero results underflow"
-        summary = f"{share} to zero: {format} has nothing below {format.smallest_subnormal:.2g}."
+        share = f"In {seen.flushed:,} of {seen.nonzero:,} nonzero elements the result"
+        share = share if seen.flushed < seen.nonzero else "The result"
+        summary = f"{share} underflows to zero: {format} has nothing below {format.smallest_subnormal:.2g}."
         group = self._ledger.group(
             site,
             step,

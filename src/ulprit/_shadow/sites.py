@@ -100,7 +100,8 @@ class Sites:
 
     def _walk(self) -> Site:
         frame: Any = sys._getframe(1)
-        while frame.f_code.co_name != "__torch_dispatch__":
+        # The watcher's own frames end at the mode's.
+        while frame.f_code.co_filename != watch.__file__:
             frame = frame.f_back
         line = caller = None
         direct, modules = True, []

@@ -9,7 +9,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode,
+    _push_mode,
+)
 
 from ulprit._shadow import ops
 from ulprit._shadow.tape import Arguments, each, invoke, substitute
@@ -17,6 +23,8 @@ from ulprit._shadow.tape import Arguments, each, invoke, substitute
 T = TypeVar("T")
 _KEYS = torch._C.DispatchKey
 _OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+# Under any dispatch mode, PyTorch takes the gradient of this argument by another formula, with other bits.
+_SHY = {"prod": 0, "masked_fill": 2}
 # Batch normalisation changes these without saying so in its schema.
 _UNANNOUNCED = ("running_mean", "running_var")
 
@@ -109,9 +117,10 @@ class Call(NamedTuple):
 class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, watcher: Callable[[Call], Any]) -> None:
+    def __init__(self, watcher: Callable[[Call], Any], unseen: Callable[[str], None]) -> None:
         super().__init__()
-        self._watcher, self._process = watcher, os.getpid()
+        self._watcher, self._unseen, self._process = watcher, unseen, os.getpid()
+        self._shy: tuple[str, Tensor] | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -120,6 +129,8 @@ class _Mode(TorchDispatchMode):
 
     def __torch_dispatch__(self, overload: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, op = kwargs or {}, describe(overload)
+        if self._shy is not None:
+            self._look_away(*self._shy)
         # A forked data loader inherits the mode, but has nobody to report to.
         if os.getpid() != self._process:
             return overload(*args, **kwargs)
@@ -130,14 +141,38 @@ class _Mode(TorchDispatchMode):
             # These arrive whole only under inference mode.
             with self:
                 return overload._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
-        return self._watcher(Call(op, args, kwargs, self))
+        result = self._watcher(Call(op, args, kwargs, self))
+        if op.name in _SHY and isinstance(shy := args[_SHY[op.name]], Tensor) and shy.requires_grad:
+            # Its autograd node is attached only after this returns, so the next op takes it up.
+            self._shy = op.name, result
+        return result
+
+    def _look_away(self, name: str, result: Tensor) -> None:
+        """Has the backward node of `result` run without the mode."""
+        self._shy, node, left = None, result.grad_fn, []
+
+        def leave(_: Any) -> None:
+            if _get_current_dispatch_mode() is self:
+                left.append(_pop_mode())
+                self._unseen(f"{name}_backward")
+
+        def come_back(*_: Any) -> None:
+            if left:
+                _push_mode(left.pop())
+
+        if node is not None:
+            node.register_prehook(leave)
+            node.register_hook(come_back)
 
 
 @contextlib.contextmanager
-def watching(watcher: Callable[[Call], Any]) -> Iterator[None]:
-    """Hands each op of this thread, and of its backward passes, to `watcher`. Compiled code runs eagerly."""
+def watching(watcher: Callable[[Call], Any], unseen: Callable[[str], None]) -> Iterator[None]:
+    """Hands each op of this thread, and of its backward passes, to `watcher`. Compiled code runs eagerly.
+
+    `unseen` gets the name of each backward step that is not shown, because watching would change its result.
+    """
     # Otherwise one call under a mode would switch compilation off for that function for good.
-    with torch.compiler.set_stance("force_eager"), _Mode(watcher):
+    with torch.compiler.set_stance("force_eager"), _Mode(watcher, unseen):
         yield
 
 
