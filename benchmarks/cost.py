@@ -1,6 +1,6 @@
 """What a passing `check` costs in time and memory, beside its peers in one run.
 
-    python benchmarks/cost.py [time|scaling|memory]
+python benchmarks/cost.py [time|scaling|memory]
 """
 
 import subprocess

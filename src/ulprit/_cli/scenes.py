@@ -62,7 +62,9 @@ def _scenes() -> list[Scene]:
     rows = torch.randn(64, 1024, generator=generator).half()
     grad = torch.randn(4096, 64, generator=generator).bfloat16()
     dct = _dct_inputs(8)
-    noise = ("; ".join(f"{value:.2g}" for value in order(*dct)[2::2].tolist()) for order in (_forwards, _backwards))
+    noise = (
+        "; ".join(f"{value:.2g}" for value in order(*dct)[2::2].tolist()) for order in (_forwards, _backwards)
+    )
     bug, rounding = (Verdict.BUG,), (Verdict.ROUNDING,)
     return [
         Scene(

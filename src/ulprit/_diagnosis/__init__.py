@@ -36,15 +36,20 @@ def _causes(case: Case) -> list[Diagnosis]:
         return [found]
     contest = Contest(case)
     predicted, special = _predicted(case, contest), ranges.special_values(case)
-    if special and not any(d.cause in (Cause.UNDERFLOW, Cause.WRONG_LAYOUT) for d in predicted[:1]):
-        return [special]
+    if special is not None:
+        # A guard that underflows to zero cannot be told from one that is missing.
+        return [special, *(found for found in predicted[:1] if found.cause == Cause.UNDERFLOW)]
     if predicted:
         return predicted
-    if found := formula.offset_cancellation(case) or ranges.by_scaling(case):
+    if found := formula.offset_cancellation(case) or ranges.by_scaling(case) or ranges.empty_rows(case):
         return [found]
-    smooth = formula.is_smooth(case)
     ignored, leak = placement.dependencies(case)
     if found := ignored or placement.fixed_region(case):
+        return [found]
+    roughness = formula.roughness(case)
+    smooth = roughness is not None and roughness < formula.ROUGH
+    noisy = roughness is not None and roughness > formula.SMOOTH
+    if noisy and smooth and (found := accumulator.by_contract(case)) and not leak:
         return [found]
     if smooth:
         contest.enter(formula.scale(case))
@@ -52,13 +57,11 @@ def _causes(case: Case) -> list[Diagnosis]:
         contest.enter(formula.constants(case))
     if contest.winners:
         return contest.winners
-    if found := leak or (None if smooth else contest.partial):
-        return [found]
-    if smooth is False and (found := accumulator.by_contract(case)):
-        return [found]
-    if found := formula.small_answer_cancellation(case, smooth):
-        return [found]
-    return [formula.other_formula()] if smooth else []
+    found = leak
+    if noisy and not smooth:
+        found = found or contest.partial or accumulator.by_contract(case)
+    found = found or formula.small_answer_cancellation(case, smooth)
+    return [found] if found else [formula.other_formula()] if smooth else []
 
 
 def diagnosed(kernel: Callable[..., Any], budget: Budget, judgement: Judgement) -> Report:

@@ -17,12 +17,15 @@ from ulprit._results.verdict import Cause
 from ulprit._shadow.ops import Kind
 from ulprit._shadow.tape import Arguments, Node
 
-# A factor is fitted to at least this many elements, or it would fit anything.
+# Factors are fitted to this many elements at least, or they would fit anything.
 _LEAST = 4
 # Enough to change every rounding at 8 bits, and too little to change a smooth error.
 _JITTER = 2.0**-7
-# An error that is smooth in the inputs changes by less than this share under the jitter; noise changes by all of itself.
-_SMOOTH = 0.35
+# A formula's error changes by about as much as the inputs do. A narrow sum that stalls errs mostly one way,
+# so only a part of its error changes; other rounding errors change by all of themselves.
+SMOOTH, ROUGH = 0.06, 0.3
+# The median distance between two honest errors, in standard errors.
+_HONEST_CHANGE = 1.0
 _FIT_STEPS = 5
 _STABLE_FIX = "use a stable formula: subtract the mean before squaring, and use log1p and expm1 near zero."
 
@@ -44,7 +47,8 @@ def scale(case: Case) -> Iterator[Hypothesis]:
         "slice": tuple(range(1, rank)),
     }
     for part, axes in choices.items():
-        if (part and rank < 2) or math.prod(case.shape[axis] for axis in axes) < _LEAST:
+        length = math.prod(case.shape[axis] for axis in axes)
+        if (part and rank < 2) or len(case.got) - len(case.got) // max(length, 1) < _LEAST - 1:
             continue
         factors = _factors(case, axes)
         # Rows that are lost, or a few that are wrong among right ones, are another fault.
@@ -87,7 +91,7 @@ def omissions(case: Case) -> Iterator[Hypothesis]:
             cause, fix = Cause.OVERFLOW, "clamp to the output's range before the cast."
         evidence = f"leaving {node.name} out of the reference reproduces the kernel's output."
         yield Hypothesis(
-            Diagnosis(cause=cause, evidence=evidence, fix=fix, location=node.location), result, 0.1
+            Diagnosis(cause=cause, evidence=evidence, fix=fix, location=node.location), result, 0.4
         )
 
 
@@ -132,11 +136,11 @@ def _is_staircase(case: Case) -> bool:
     return 4 * steps < len(np.unique(truth)) or lowest_bit(got) >= 4 * max(lowest_bit(truth), 1)
 
 
-def is_smooth(case: Case) -> bool | None:
-    """Whether the errors survive a small change of the inputs, as a formula's do and rounding's do not."""
+def roughness(case: Case) -> float | None:
+    """The share of the errors that a small change of the inputs alters: little of a formula's, all of rounding's."""
     rng = np.random.default_rng(0)
     if _is_staircase(case):
-        return False
+        return 1.0
 
     def jitter(format_eps: float, x: Floats) -> Floats:
         spread = np.std(x[np.isfinite(x)]) or math.inf
@@ -154,10 +158,11 @@ def is_smooth(case: Case) -> bool | None:
     again = np.nan_to_num((outputs[0] - outputs[1]) / case.unit, nan=0, posinf=0, neginf=0)
     telling = case.bad & (case.errors != 0)
     if telling.sum() >= _LEAST:
-        return bool(np.median(np.abs(again[telling] / case.errors[telling] - 1)) < _SMOOTH)
+        change = np.maximum(np.abs(again - case.errors)[telling] - _HONEST_CHANGE, 0)
+        return float(np.median(change / np.abs(case.errors[telling])))
     # Faint errors are mixed with honest noise, of energy 1 at most, which does not come back.
     before = float(np.mean(case.errors**2))
-    return float(np.mean(again * case.errors)) > max((1 - _SMOOTH) * (before - 1), 0.03 * before)
+    return 1 - float(np.mean(again * case.errors)) / max(before - 1, before / 20)
 
 
 def other_formula() -> Diagnosis:
@@ -189,7 +194,7 @@ def offset_cancellation(case: Case) -> Diagnosis | None:
     return None
 
 
-def small_answer_cancellation(case: Case, smooth: bool | None) -> Diagnosis | None:
+def small_answer_cancellation(case: Case, smooth: bool) -> Diagnosis | None:
     """Errors of one absolute size, that matter only where the answer is small."""
     error, size = np.abs(case.got - case.truth), np.abs(case.truth)
     bad = case.bad & np.isfinite(error)

@@ -14,7 +14,7 @@ _HONEST_ENERGY = 1.3
 # A narrowed value that the kernel computes in another way lands on the other side of a tie now and then.
 _LEFT_OVER = 0.1
 # Rounding errors are as good as random, so a prediction that removes this much of many did not guess them.
-_PARTLY, _MANY = 0.6, 64
+_PARTLY, _MANY = 0.6, 32
 # A hypothesis whose energy is this near the best one's is named too.
 _RIVAL = 0.31
 
@@ -43,7 +43,9 @@ class Contest:
     def __init__(self, case: Case) -> None:
         self._case = case
         self._whole: list[tuple[float, int, Diagnosis]] = []
-        self._least = _PARTLY * float(np.square(case.errors).sum())
+        # Among the good elements a prediction gains by merely rounding, which explains nothing.
+        self._telling = case.bad if case.bad.any() else case.errors != 0
+        self._least = _PARTLY * self._left(case.truth)
         self.partial: Diagnosis | None = None
 
     def enter(self, hypotheses: Iterable[Hypothesis], partly: bool = False) -> None:
@@ -56,10 +58,13 @@ class Contest:
             fit = case.fit(prediction, spread)
             if _explains(case, fit):
                 self._whole.append((fit.energy + penalty, len(self._whole), diagnosis))
-            elif partly and len(case.got) >= _MANY:
-                left = float(np.square((case.got - prediction) / case.unit)[case.errors != 0].sum())
-                if left < self._least:
-                    self._least, self.partial = left, diagnosis
+            elif partly and self._telling.sum() >= _MANY and (left := self._left(prediction)) < self._least:
+                self._least, self.partial = left, diagnosis
+
+    def _left(self, prediction: Floats) -> float:
+        case = self._case
+        errors = (case.got - case.allowance.nearest(np.ascontiguousarray(prediction))) / case.unit
+        return float(np.square(errors[self._telling]).sum())
 
     @property
     def winners(self) -> list[Diagnosis]:

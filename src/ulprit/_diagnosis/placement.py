@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,10 @@ _MOST_PROBES = 48
 _CLEAR = 8.0
 # A region is at most this share of the output, and keeps this share of its bad elements on other values.
 _REGION, _KEPT = 0.7, 0.9
+
+# Elements are taken for misplaced if this share of them is off by half of a typical value.
+_MISPLACED = 0.3
+_ROW = 4
 
 Shuffle = Callable[[Any], Any]
 _SHUFFLES: dict[str, Shuffle] = {
@@ -126,35 +130,68 @@ def _probes(case: Case) -> list[tuple[str, int, int]]:
     return list(dict.fromkeys(probes))[: min(_MOST_PROBES, case.replays // 4 + 6)]
 
 
+class _Response(NamedTuple):
+    """What pushing one slice of an input did to the bad elements."""
+
+    matters: Mask
+    ignored: Mask
+    leaked: Mask
+
+    def share(self) -> float:
+        return float(self.ignored.sum() / max(self.matters.sum(), 1))
+
+
+def _response(case: Case, name: str, axis: int, place: int) -> _Response:
+    unmoved = case.bad & np.isfinite(case.got)
+    matters, leaked = np.zeros_like(unmoved), np.zeros_like(unmoved)
+    for sign in (1, -1):
+        outputs = case.outputs_on(case.edit(functools.partial(_pushed, axis, place, sign), [name]))
+        if outputs is None:
+            break
+        got, truth = outputs
+        unmoved &= got == case.got
+        matters |= case.bad & (np.abs(truth - case.truth) > _CLEAR * case.allowed)
+        leaked |= case.bad & (truth == case.truth) & (np.abs(got - case.got) > _CLEAR * case.allowed)
+        if not unmoved.any():
+            break
+    return _Response(matters, matters & unmoved, leaked)
+
+
+def _in_whole_rows(case: Case, response: _Response) -> bool:
+    """A few elements stay put by chance, but not a whole row of them."""
+    length = (case.shape or (1,))[-1]
+    ignored, matters = (mask.reshape(-1, length).sum(1) for mask in (response.ignored, response.matters))
+    return bool(((ignored >= _ROW) & (ignored == matters)).any())
+
+
 def dependencies(case: Case) -> tuple[Diagnosis | None, Diagnosis | None]:
     """Push one slice of an input. Gives the findings that it is ignored, and that it leaks where it must not."""
-    leak = None
+    leak, error = None, np.abs(case.got - case.truth)
+    misplaced = (
+        case.bad.mean() > _MISPLACED and np.nanmedian(error[case.bad]) > np.nanmedian(np.abs(case.truth)) / 2
+    )
     for name, axis, place in _probes(case):
-        where = f"index {place} on axis {axis} of {name}"
-        unmoved: Mask = case.bad & np.isfinite(case.got)
-        matters: Mask = np.zeros_like(unmoved)
-        for sign in (1, -1):
-            outputs = case.outputs_on(case.edit(functools.partial(_pushed, axis, place, sign), [name]))
-            if outputs is None:
-                return None, leak
-            got, truth = outputs
-            unmoved &= got == case.got
-            matters |= np.abs(truth - case.truth) > _CLEAR * case.allowed
-            leaked = case.bad & (truth == case.truth) & (np.abs(got - case.got) > _CLEAR * case.allowed)
-            if leak is None and leaked.any():
-                evidence = f"changing {where} moves {leaked.sum():,} elements that do not depend on it."
-                leak = Diagnosis(cause=Cause.WRONG_REGION, evidence=evidence, fix=_REGION_FIX)
-            if not unmoved.any():
-                break
-        if (ignored := unmoved & matters).any():
-            whole = case.outputs_on(case.edit(lambda x: 1 - 3 * x, [name]))
-            if whole is not None and np.array_equal(whole[0], case.got) and case.got.any():
-                evidence = f"the kernel's output does not depend on {name} at all."
-                return Diagnosis(
-                    cause=Cause.WRONG_FORMULA, evidence=evidence, fix=f"use {name} as the reference does."
-                ), leak
-            evidence = f"the kernel ignores {where}: changing it should move {ignored.sum():,} of the bad elements, and moves none of them."
-            return Diagnosis(cause=Cause.WRONG_REGION, evidence=evidence, fix=_REGION_FIX), leak
+        where, response = f"index {place} on axis {axis} of {name}", _response(case, name, axis, place)
+        ignored = response.share() >= _KEPT or _in_whole_rows(case, response)
+        if ignored and misplaced and response.leaked.any():
+            return _layout(f"changing {where} moves other elements than those that depend on it."), None
+        if leak is None and response.leaked.any():
+            evidence = f"changing {where} moves {response.leaked.sum():,} elements that do not depend on it."
+            leak = Diagnosis(cause=Cause.WRONG_REGION, evidence=evidence, fix=_REGION_FIX)
+        if not ignored:
+            continue
+        length = arrays_of(case.call)[name].shape[axis]
+        controls = {0, length // 3, length // 2} - {place}
+        if length > _ROW and all(_response(case, name, axis, other).share() >= _KEPT for other in controls):
+            evidence = f"the answer depends on all of axis {axis} of {name} in a way that the kernel's output does not."
+            return Diagnosis(
+                cause=Cause.WRONG_FORMULA, evidence=evidence, fix="add the term that is missing."
+            ), None
+        evidence = (
+            f"the kernel ignores {where}: changing it should move {response.ignored.sum():,} of the bad "
+            "elements, and moves none of them."
+        )
+        return Diagnosis(cause=Cause.WRONG_REGION, evidence=evidence, fix=_REGION_FIX), leak
     return None, leak
 
 

@@ -25,6 +25,7 @@ _FIXES = {
     Cause.OVERFLOW: "keep that value in a wider format, or scale it first (subtract the maximum, divide by the largest).",
     Cause.UNDERFLOW: "keep that value in a wider format, or scale it up first, and do not flush subnormals.",
 }
+_GUARD = "handle that case as the reference does: guard the division or the maximum, and let NaN through."
 _SHIFTS = (1, 2, 4, 6, 8, 12, 16, 24, 40, 64, 96)
 # An error this many times its allowance does not come and go by chance.
 _CLEAR = 4.0
@@ -180,12 +181,11 @@ def _ordinary(test: Callable[[Floats], Mask], x: Floats) -> Floats:
 def special_values(case: Case) -> Diagnosis | None:
     if case.ratios.max(initial=0) < _CLEAR:
         return None
-    fix = "handle that case as the reference does: guard the division or the maximum, and let NaN through."
     if np.isnan(case.truth[case.bad]).all():
         return Diagnosis(
             cause=Cause.SPECIAL_VALUES,
             evidence="the kernel is wrong only where the reference is NaN.",
-            fix=fix,
+            fix=_GUARD,
         )
     for kind, test in _SPECIAL.items():
         names = [name for name, array in float_arguments(case.call).items() if test(values_of(array)).any()]
@@ -194,5 +194,14 @@ def special_values(case: Case) -> Diagnosis | None:
             evidence = (
                 f"the kernel passes once the {kind} in {' and '.join(names)} are replaced by ordinary values."
             )
-            return Diagnosis(cause=Cause.SPECIAL_VALUES, evidence=evidence, fix=fix)
+            return Diagnosis(cause=Cause.SPECIAL_VALUES, evidence=evidence, fix=_GUARD)
     return None
+
+
+def empty_rows(case: Case) -> Diagnosis | None:
+    """For a failure that no scaling removes."""
+    got, truth = case.got[case.bad], case.truth[case.bad]
+    if not len(got) or not ((np.isnan(got) & (truth == 0)) | np.isinf(truth)).all():
+        return None
+    evidence = "the kernel is wrong only where the answer is exactly zero or infinite, as on an empty row, at any scale."
+    return Diagnosis(cause=Cause.SPECIAL_VALUES, evidence=evidence, fix=_GUARD)

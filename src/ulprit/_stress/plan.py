@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from ulprit._budget import editing
+from ulprit._shadow.ops import Kind
 from ulprit._shadow.program import Program
 from ulprit._stress import layouts, values
 from ulprit._stress.bench import Bench, work_of
@@ -22,7 +23,7 @@ _SIZES = (129, 65, 63, 33, 31, 17, 7, 3, 2, 1)
 _LENGTHS = (257, 515, 2049, 8195, 70001)
 # What the other sizes shrink to beside a long one: enough rows to tell a pattern from chance.
 _BESIDE_LONG = 4
-_MAXIMA = ("amax", "max", "topk", "argmax", "sort")
+_MAXIMA = ("amax", "max")
 
 
 def usual_sizes(bench: Bench, program: Program) -> Sizes:
@@ -42,7 +43,11 @@ def usual_sizes(bench: Bench, program: Program) -> Sizes:
 def _changes(bench: Bench, program: Program) -> list[Change]:
     arrays = bench.generator.arrays
     formats = {name: editing.format_of(arrays[name]) for name in bench.generator.varied}
-    return list(values.changes(formats, masks=any(node.name in _MAXIMA for node in program.nodes)))
+    return list(
+        values.changes(
+            formats, masks=any(node.name in _MAXIMA or node.kind is Kind.SELECT for node in program.nodes)
+        )
+    )
 
 
 def fixed_trials(bench: Bench, program: Program, sizes: Sizes) -> list[Trial]:

@@ -22,7 +22,13 @@ def run(options: argparse.Namespace) -> int:
 
     checks = []
     for number, (scene, report) in enumerate(play(), 1):
-        checks.append({"title": scene.title, "as_described": report.verdict in scene.described, "report": report.to_dict()})
+        checks.append(
+            {
+                "title": scene.title,
+                "as_described": report.verdict in scene.described,
+                "report": report.to_dict(),
+            }
+        )
         if not options.json:
             print(f"{number}. {scene.title}\n   {scene.story}\n\n{report}\n", flush=True)
     surprises = [str(check["title"]) for check in checks if not check["as_described"]]
@@ -30,5 +36,9 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print(plain.to_json({"verdict": verdict, "checks": checks}))
     else:
-        print(f"Not as described: {'; '.join(surprises)}." if surprises else f"All {len(checks)} came out as described.")
+        print(
+            f"Not as described: {'; '.join(surprises)}."
+            if surprises
+            else f"All {len(checks)} came out as described."
+        )
     return EXIT_STATUS[verdict]
