@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -137,11 +135,8 @@ def test_misuse_exits_with_2(check, pytester, args, said):
     assert said in err
 
 
-def test_what_c_code_prints_stays_out_of_the_json(pytester):
+def test_what_c_code_prints_stays_out_of_the_json(check, pytester):
     pytester.makepyfile(sums=SOURCE + "import ctypes\nctypes.CDLL(None).puts(b'from C')")
-    names = ["sums.py:narrow", "--reference=sums.py:reference", "--inputs=sums.py:make_half"]
-    done = subprocess.run(
-        [sys.executable, "-m", "ulprit", "check", *names, "--json"], capture_output=True, text=True
-    )
-    assert (done.returncode, json.loads(done.stdout)["verdict"]) == (1, "bug")
-    assert "from C" in done.stderr
+    status, out, err = check("sums.py:narrow", "--dtype=half", "--json")
+    assert (status, json.loads(out)["verdict"]) == (1, "bug")
+    assert "from C" in err

@@ -87,11 +87,11 @@ def test_serial_xdist_and_isolated_runs_give_the_same_report(run):
     spread.stdout.re_match_lines(table, consecutive=True)
     assert spread.suite == serial.suite
 
-    # One dtype, since each failure costs a new worker.
-    isolated = run(SUITE, "--ulprit-isolate", "-k", "bfloat16")
-    isolated.assert_outcomes(passed=2, failed=1, skipped=2)
+    # These end with the failure, after which a further test would cost a new worker.
+    isolated = run(SUITE, "--ulprit-isolate", "-k", "bfloat16 and not half_only")
+    isolated.assert_outcomes(passed=2, failed=1, skipped=1)
     cases = json.loads(json.dumps(isolated.suite["cases"]).replace(" --ulprit-isolate", ""))
-    assert cases == serial.suite["cases"][5:]
+    assert cases == serial.suite["cases"][5:9]
 
 
 def test_the_reproducer_runs_the_one_test_on_the_same_inputs(run):
@@ -241,6 +241,10 @@ def flat(x):
     result = run(source, "--ulprit-stress", "-k", "not native")
     assert result.matrix == [("overflows", "float16", "bug"), ("flat", "float16", "rounding")]
     assert result.suite["cases"][0]["report"]["search"]["failing_input"]
+    imports = "from test_ops import overflows as kernel\nfrom test_ops import norm as reference"
+    assert set(imports.splitlines()) <= set(
+        result.suite["cases"][0]["report"]["search"]["reproducer"].splitlines()
+    )
     bounded = source.replace("dtypes=", "stress={'domain': (-100, 100), 'trials': 40}, dtypes=")
     run(bounded, "--ulprit-stress", "-k", "overflows").assert_outcomes(passed=1)
 
