@@ -21,9 +21,13 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ulprit
+from ulprit._budget.running import run_kernel
+from ulprit._check import check_against
 
 DTYPES = ("float16", "bfloat16", "float32")
 LEAST_JUDGED, MOST_UNEXPLAINED = 0.95, 0.01
+# Eight to sixteen ULPs of bfloat16.
+FAULT = 15 / 16
 # Larger samples add time, and no new kind of op.
 MOST_ELEMENTS = 100_000
 # The alarms that docs/pytorch-findings.md reproduces without ulprit: the entry, and its dtypes.
@@ -37,6 +41,7 @@ class Trial(NamedTuple):
     dtype: str
     outcome: str
     detail: str = ""
+    fault_seen: bool | None = None
 
 
 def _tensors(value):
@@ -77,11 +82,11 @@ def _tells_something(results):
     return not dense or (narrow and any(((t != 0) & (t == t)).any() for t in dense))
 
 
-def _calls(op, dtype, count, seed):
+def _calls(op, dtype, count, seed, gradients):
     """A seeded choice of samples, by preference those with several elements and a telling result."""
     random.seed(seed)
     torch.manual_seed(seed)
-    samples = op.sample_inputs("cpu", dtype, set_seed=False)
+    samples = op.sample_inputs("cpu", dtype, gradients and op.supports_autograd, set_seed=False)
     calls = [((sample.input, *sample.args), sample.kwargs) for sample in samples]
     random.Random(f"{op.full_name} {seed}").shuffle(calls)
     good, poor = [], []
@@ -100,19 +105,36 @@ def _calls(op, dtype, count, seed):
     return good or poor[:count]
 
 
+def _sees_a_fault(op, budget):
+    """The control: whether the op fails once its floats are a little too small. None if that changes none."""
+    changed = []
+
+    def shrink(tensor):
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor
+        changed.append(bool((tensor.isfinite() & (tensor != 0)).any()))
+        return tensor * FAULT
+
+    judgement = run_kernel(lambda *a, **k: tree_map_only(torch.Tensor, shrink, op(*a, **k)), budget, False)
+    return judgement.report.verdict == "bug" if any(changed) else None
+
+
 def _trial(op, dtype, call, gradients):
     name = op.full_name
     if not _is_deterministic(op, call):
         return Trial(name, dtype, "not deterministic")
     try:
-        report = ulprit.check(op, op, *call, gradients=gradients, raise_exception=False)
+        # The two halves of `check`, so that the budget serves twice.
+        budget = ulprit.budget(op, *call, gradients=gradients)
+        report = check_against(op, budget)
+        seen = _sees_a_fault(op, budget) if report.ok and not gradients else None
     except Exception as error:
-        if isinstance(error, ulprit.UsageError) and "gradients=True" in str(error):
+        if gradients and ("gradients=True" in str(error) or "ill-defined" in str(error)):
             return Trial(name, dtype, "no sample")
         return Trial(name, dtype, "crash", "".join(traceback.format_exception(error, limit=-3)))
     if report.verdict == "bug":
         return Trial(name, dtype, "finding" if dtype in FINDINGS.get(name, ()) else "alarm", str(report))
-    return Trial(name, dtype, str(report.verdict), "" if report.ok else str(report))
+    return Trial(name, dtype, str(report.verdict), "" if report.ok else str(report), seen)
 
 
 def entries(patterns=("*",), dtypes=DTYPES, gradients=False):
@@ -129,7 +151,7 @@ def entries(patterns=("*",), dtypes=DTYPES, gradients=False):
 def survey(op, dtype, samples=2, seed=0, gradients=False):
     """One trial for each chosen sample of an entry."""
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng():
-        calls = _calls(op, getattr(torch, dtype), samples, seed)
+        calls = _calls(op, getattr(torch, dtype), samples, seed, gradients)
         trials = [_trial(op, dtype, call, gradients) for call in calls]
     return trials or [Trial(op.full_name, dtype, "no sample")]
 
@@ -155,6 +177,11 @@ def summarise(trials):
     judged = (total["alarm"] + total["finding"] + total["rounding"]) / counted
     unexplained = total["alarm"] / counted
     print(f"Of {counted} deterministic entries: {judged:.1%} judged, {unexplained:.2%} unexplained alarms")
+    controls = [trial.fault_seen for trial in trials if trial.fault_seen is not None]
+    if controls:
+        print(
+            f"Of {len(controls)} passing samples, {sum(controls)} are a bug once the result is scaled by {FAULT}"
+        )
     return not total["crash"] and judged >= LEAST_JUDGED and unexplained <= MOST_UNEXPLAINED
 
 
@@ -182,6 +209,8 @@ def main():
             continue
         logged[key] = survey(op, dtype, options.samples, options.seed, options.gradients)
         for trial in logged[key]:
+            if trial.fault_seen is False:
+                print(trial.op, dtype, "passes when scaled", flush=True)
             if trial.detail and (options.verbose or trial.outcome in ("crash", "alarm")):
                 print(trial.op, dtype, trial.outcome, f"\n{trial.detail}" * options.verbose, flush=True)
     trials = [trial for group in logged.values() for trial in group]

@@ -233,6 +233,10 @@ def test_dropout_that_is_switched_off_is_not_random(x):
     ulprit.check(softmax, lambda a: F.dropout(softmax(a), 0.5, training=False), (x,))
 
 
+def test_a_gradient_without_memory(x):
+    ulprit.check(torch.sgn, torch.sgn, (x,), gradients=True)
+
+
 def test_float64_inside_the_reference_is_fine(x):
     def reference(a):
         return softmax(a.double()).half()

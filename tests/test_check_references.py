@@ -640,3 +640,91 @@ def test_a_product_whose_terms_grow_in_step():
     x = 100 + torch.arange(2049.0) * torch.arange(1, 65)[:, None] / 2**15
     w = 50 + torch.rand(3, 8).repeat(683, 1)
     tells_apart(torch.mm, one_by_one, lambda x, w: x[:, 1:] @ w[1:], x, w)
+
+
+def test_a_tensor_built_from_a_list_of_tensors():
+    def reference(x):
+        return torch.tensor([row.sum() for row in x]) - 64
+
+    x = 1 + randn(32, 64) / 8
+    tells_apart(reference, in_float32(reference), lambda x: reference(x[:, 2:]), x)
+
+
+def test_grouped_matmul():
+    def loop(x, w, ends, first=0):
+        return torch.cat([x[: ends[0] + first] @ w[0], x[ends[0] + first :] @ w[1]])
+
+    args = randn(24, 32), randn(2, 32, 16), torch.tensor([8, 24], dtype=torch.int32)
+    tells_apart(torch._grouped_mm, loop, lambda *a: loop(*a, first=1), *args)
+
+
+def test_fake_quantization():
+    def reference(x, scale):
+        return torch.fake_quantize_per_channel_affine(x, scale, torch.zeros(8, dtype=torch.int32), 0, -8, 7)
+
+    def kernel(x, scale, low=-8):
+        return (x / scale[:, None]).round().clamp(low, 7) * scale[:, None]
+
+    scale = torch.rand(8) + 0.1
+    x = scale[:, None] * (torch.arange(-20, 20) / 2)
+    tells_apart(reference, kernel, lambda *a: kernel(*a, low=-7), x, scale)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_higher_order_ops():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def causal(score, batch, head, row, column):
+        return torch.where(row >= column, score, -math.inf)
+
+    def branch(x):
+        return torch.cond(x.square().sum() > 1, lambda x: x.sin(), lambda x: x.cos(), (x,))
+
+    args = matrices(F16, *[(1, 2, 24, 16)] * 3)
+    faulty = OPS["fused attention"][2]
+    tells_apart(lambda *a: flex_attention(*a, causal), in_float32(attention), faulty, *args)
+    tells_apart(branch, torch.sin, torch.cos, randn(64))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_the_gradient_of_a_maximum_of_rounded_values(dtype):
+    def reference(x, held=False):
+        y = x.exp()
+        return y / (y.detach() if held else y).amax(-1, keepdim=True)
+
+    faulty = in_float32(lambda x: reference(x, held=True))
+    tells_apart(reference, in_float32(reference), faulty, randn(16, 32, dtype=dtype), gradients=True)
+
+
+def test_a_flipped_code_next_to_a_clamp():
+    def quantize(x, scale, divide=torch.div, top=7):
+        return divide(x, scale).round().clamp(-8, top).to(torch.int8)
+
+    scale = torch.rand(64, 1) + 0.1
+    x = scale * torch.arange(-9.5, 9, 0.25)
+    honest = lambda *a: quantize(*a, lambda a, b: a * (1 / b))  # noqa: E731
+    tells_apart(quantize, honest, lambda *a: quantize(*a, top=6), x, scale)
+
+
+def test_attention_backward_from_a_saved_logsumexp():
+    q, k, v = matrices(F32, *[(1, 2, 24, 16)] * 3)
+    fused = F.scaled_dot_product_attention
+    tells_apart(fused, fused, lambda *a: fused(*a, scale=0.2501), 6 * q, 6 * k, v, gradients=True)
+
+
+def test_resize_backward_with_coordinates_in_float32():
+    def resize(x):
+        return F.interpolate(x, (3, 701), mode="bicubic")
+
+    x = randn(1, 1, 2, 500, dtype=F32)
+    tells_apart(resize, resize, lambda x: resize(x.half().float()), x, gradients=True)
+
+
+def test_any_place_of_the_mode_will_do():
+    def first_place(x, shift=0):
+        values = x.mode(-1).values
+        return values, (x == values[:, None]).int().argmax(-1) + shift
+
+    x = randn(16, 40, dtype=F32)
+    x[:, 3] = x[:, 20]
+    tells_apart(lambda x: x.mode(-1), first_place, lambda x: first_place(x, 1), x)

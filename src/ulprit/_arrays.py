@@ -101,6 +101,9 @@ def _from_torch(tensor: "torch.Tensor") -> Array:
     format, is_complex = describe(tensor.dtype)
     if tensor.layout is not sys.modules["torch"].strided:
         tensor = tensor.detach().to_dense()
+    if tensor._is_zerotensor():
+        # Autograd gives some gradients as zeros without memory.
+        tensor = tensor.clone()
     return Array(np.asarray(borrow(tensor, format.itemsize, is_complex)), format, is_complex)
 
 

@@ -34,7 +34,7 @@ _ROW = 4
 Shuffle = Callable[[Any], Any]
 _SHUFFLES: dict[str, Shuffle] = {
     "with its last two axes swapped": lambda x: x.swapaxes(-1, -2).reshape(x.shape),
-    "in column-major order": lambda x: x.reshape(*x.shape[:-2], *x.shape[:-3:-1]).swapaxes(-1, -2),
+    "in column-major order": lambda x: x.reshape(x.shape[:-2] + x.shape[:-3:-1]).swapaxes(-1, -2),
     "with each pair of neighbours swapped": lambda x: x.reshape(-1, 2)[:, ::-1].reshape(x.shape),
     "with its halves interleaved": lambda x: (
         x.reshape(-1, 2, x.shape[-1] // 2).swapaxes(1, 2).reshape(x.shape)

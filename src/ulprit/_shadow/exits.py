@@ -7,9 +7,19 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ulprit._shadow.tape import is_real
+from ulprit._shadow.tape import each, is_real
 
 _RAW = frozenset({"numpy", "__array__", "data_ptr", "__dlpack__"})
+_BUILDERS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+
+
+def _built(result: Tensor, items: list[Any]) -> Tensor:
+    """`torch.tensor([x, y])` reads tensors behind the dispatcher's back, so copy them again in its sight."""
+    if len(items) == result.numel():
+        for i, item in enumerate(items):
+            if isinstance(item, Tensor):
+                result.detach().view(-1)[i] = item.detach().reshape(())
+    return result
 
 
 class Listener(Protocol):
@@ -35,6 +45,8 @@ class Exits(TorchFunctionMode):
                 return func(*args, **kwargs)
             finally:
                 torch._C._set_mkldnn_enabled(enabled)
+        if name in _BUILDERS and args and isinstance(args[-1], (list, tuple)):
+            return _built(func(*args, **kwargs), list(each((Tensor, int, float, complex), args[-1])))
         if args and isinstance(args[0], Tensor) and self._listener.obstacle is None:
             if name in _RAW and is_real(args[0].dtype):
                 self._listener.give_up(f"leaves PyTorch through .{name}(), where its rounding cannot be seen")

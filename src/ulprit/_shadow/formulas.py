@@ -4,6 +4,8 @@ A formula takes the op's arguments by name, and gives its result or a tuple of t
 NotImplementedError for arguments that it does not cover.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -128,8 +130,44 @@ def _scaled_mm(a: Arguments) -> Tensor:
     return product if a["bias"] is None else product + a["bias"]
 
 
-def _attention_weights(a: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor, float]:
-    """The weights, their log-sum-exp, the keys and values for every query head, and the scale."""
+@_formula("_grouped_mm")
+def _grouped_mm(a: Arguments) -> Tensor:
+    x: Tensor = a["self"]
+    y: Tensor = a["mat2"]
+    if a["bias"] is not None:
+        raise NotImplementedError
+    if a["offs"] is None:
+        return x @ y
+    groups = [slice(*pair) for pair in itertools.pairwise([0, *map(int, a["offs"])])]
+    if x.ndim == y.ndim:
+        return torch.stack([x[:, group] @ y[group] for group in groups])
+    # What lies past the last offset is never written.
+    result = x.new_empty(x.shape[-2], y.shape[-1])
+    for i, group in enumerate(groups):
+        if y.ndim == 3:
+            result[group] = x[group] @ y[i]
+        else:
+            result[:, group] = x[i] @ y[:, group]
+    return result
+
+
+_formula("_weight_int8pack_mm")(lambda a: a["self"] @ a["mat2"].float().T * a["scales"])
+
+
+@_formula("fake_quantize_per_tensor_affine_cachemask", "fake_quantize_per_channel_affine_cachemask")
+def _fake_quantize(a: Arguments) -> tuple[Tensor, Tensor]:
+    x, scale, zero = a["self"], a["scale"], a["zero_point"]
+    if "axis" in a:
+        if zero.is_floating_point():
+            raise NotImplementedError
+        scale, zero = (t.reshape(-1, *[1] * (x.ndim - 1 - a["axis"] % x.ndim)) for t in (scale, zero))
+    codes = (x * (1 / scale)).round() + zero
+    kept = codes.clamp(a["quant_min"], a["quant_max"])
+    return (kept - zero) * scale, (codes >= a["quant_min"]) & (codes <= a["quant_max"])
+
+
+def _attention_scores(a: Arguments) -> tuple[Tensor, Tensor, Tensor, float]:
+    """The masked scores, the keys and values for every query head, and the scale."""
     query, groups = a["query"], a["query"].shape[-3] // a["key"].shape[-3]
     key, value = (
         a[name].repeat_interleave(groups, -3) if groups > 1 else a[name] for name in ("key", "value")
@@ -140,21 +178,22 @@ def _attention_weights(a: Arguments) -> tuple[Tensor, Tensor, Tensor, Tensor, fl
         scores = scores + a["attn_mask"]
     if a["is_causal"]:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
-    empty = (scores == -math.inf).all(-1, keepdim=True)
-    weights, top = _shifted(scores, -1)
-    total = weights.sum(-1, keepdim=True)
-    return torch.where(empty, 0, weights / total), torch.where(empty, 0, top + total.log()), key, value, scale
+    return scores, key, value, scale
 
 
 @_formula("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(a: Arguments) -> tuple[Tensor, Tensor]:
-    weights, log_total, _, value, _ = _attention_weights(a)
-    return weights @ value, log_total[..., 0]
+    scores, _, value, _ = _attention_scores(a)
+    empty = (scores == -math.inf).all(-1, keepdim=True)
+    weights, top = _shifted(scores, -1)
+    total = weights.sum(-1, keepdim=True)
+    return torch.where(empty, 0, weights / total) @ value, torch.where(empty, 0, top + total.log())[..., 0]
 
 
 @_formula("_scaled_dot_product_flash_attention_for_cpu_backward")
 def _attention_backward(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
-    weights, _, key, value, scale = _attention_weights(a)
+    scores, key, value, scale = _attention_scores(a)
+    weights = (scores - a["logsumexp"][..., None]).exp()
     grad = a["grad_out"]
     grad_scores = weights * (grad @ value.mT - (grad * a["out"]).sum(-1, keepdim=True))
 
@@ -229,3 +268,38 @@ def _pseudo_inverse(a: Arguments) -> Tensor:
     kept = values > torch.maximum(atol, rtol * values[..., 0])[..., None]
     result: Tensor = (right.mH * torch.where(kept, 1 / values, 0)[..., None, :]) @ left.mH
     return result
+
+
+def _cubic_taps(t: Tensor) -> dict[int, Tensor]:
+    """Keys' cubic convolution kernel with a = -0.75, at the four pixels around a place `t` past pixel 0."""
+    near = {offset: (1.25 * d - 2.25) * d * d + 1 for offset, d in ((0, t), (1, 1 - t))}
+    return near | {offset: ((3.75 - 0.75 * d) * d - 6) * d + 3 for offset, d in ((-1, 1 + t), (2, 2 - t))}
+
+
+def _resize_backward(cubic: bool, a: Arguments) -> Tensor:
+    """Axis by axis. The float32 coordinates make most of the error."""
+    grad: Tensor = a["grad_output"]
+    scales = [value for key, value in a.items() if key.startswith("scales")]
+    sizes = zip(a["input_size"][2:], a["output_size"], scales, strict=True)
+    for axis, (before, after, scale) in enumerate(sizes, 2):
+        if before == after and scale not in (None, 1):
+            # Some of PyTorch's kernels ignore such a scale, and some do not.
+            raise NotImplementedError
+        places = torch.arange(after, dtype=grad.dtype, device=grad.device)
+        if a["align_corners"]:
+            places = places * ((before - 1) / max(after - 1, 1))
+        else:
+            places = (places + 0.5) * (1 / scale if scale else before / after) - 0.5
+        pixels = places.floor()
+        past, rows = places - pixels, grad.movedim(axis, -1)
+        taps = _cubic_taps(past) if cubic else {0: 1 - past, 1: past}
+        targets = torch.cat([(pixels.long() + offset).clamp(0, before - 1) for offset in taps])
+        terms = torch.cat([rows * weights for weights in taps.values()], -1)
+        grad = rows.new_zeros(*rows.shape[:-1], before).index_add(-1, targets, terms).movedim(-1, axis)
+    return grad
+
+
+_formula("upsample_linear1d_backward", "upsample_bilinear2d_backward", "upsample_trilinear3d_backward")(
+    functools.partial(_resize_backward, False)
+)
+_formula("upsample_bicubic2d_backward")(functools.partial(_resize_backward, True))

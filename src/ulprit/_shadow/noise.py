@@ -18,8 +18,8 @@ from ulprit.formats import Format
 _LIBRARY_WIDTH, _LIBRARY_SHARED = 3.5, 0.6
 # exp(x) is mostly 2^(x log2 e): one rounding of the argument, and one of the constant.
 _ARGUMENT_WIDTH = 2.0
-# A whole exponent or degree is exact: a hair off, a negative base has no power.
-_ORDERS = ("exponent", "n")
+# A whole exponent, degree or flag is exact: a hair off, a negative base has no power.
+_WHOLE = ("exponent", "n", "is_target")
 # Stochastic rounding has twice the variance of rounding to nearest.
 _STOCHASTIC_WIDTH = math.sqrt(2)
 # Hardware cuts an operand to TF32 and does not round it: half an ULP, one way.
@@ -27,13 +27,29 @@ _TF32_SHARED = 0.5
 # A decision sees its arguments' errors this many times over. A flip that an honest kernel makes once in
 # a million then happens in one run in six, so 48 runs meet it.
 _STRETCH = 5.0
+# A backward pass finds a maximum again by `x == x.amax()`, which must hold for some element in every run.
+_UNSTRETCHED = frozenset({"eq", "ne", "amax", "amin", "aminmax", "max", "min", "median", "nanmedian"})
+# Far above float64's rounding, and far below float32's.
+_SAME = 2.0**-44
 # How often a cast to 8 bits or fewer is made, and not kept wider.
 _QUANTIZED = 0.75
 
 
 def _stretch(value: Tensor, exact: Tensor, factor: float) -> Tensor:
     moved = torch.lerp(exact, value, factor)
-    return torch.where(moved.isfinite(), moved, value)
+    if value.is_complex():
+        return torch.where(moved.isfinite(), moved, value)
+    # A whole step is an earlier decision that flipped, not a small error. Nor is an infinite one.
+    return torch.where((value - exact).frac_().abs_() > 0, moved, value)
+
+
+def _shake(node: Node, name: str, value: Tensor, rng: random.Random) -> Tensor:
+    """The op's own error, as one of its argument. With one seed, what is equal in two arguments stays so."""
+    width = _LIBRARY_WIDTH if node.estimated else _ARGUMENT_WIDTH
+    moved = rounding.perturb(value, FLOAT32, rng, width=width, always=True)
+    if name in _WHOLE and not value.is_complex():
+        return torch.where(value == value.round(), value, moved)
+    return moved
 
 
 class Noise:
@@ -82,11 +98,14 @@ class Noise:
             name: self._operand(node, arguments[name], format) for name, format in facts.operands.items()
         }
         if node.estimated or (facts.library and node.name in ops.SENSITIVE):
+            seed = self._rng.getrandbits(63)
             arguments |= {
-                name: self._shake(node, name, arguments[name])
+                name: _shake(node, name, arguments[name], random.Random(seed))
                 for name, given in node.arguments.items()
                 if isinstance(given, Ref) and given.real and (name == "self" or name not in node.written)
             }
+        if node.name in _UNSTRETCHED and node.kind is not Kind.SELECT:
+            return node.call(arguments)
         deciding = arguments | {
             name: _stretch(arguments[name], exact, _STRETCH)
             for name, exact in facts.anchors.items()
@@ -97,20 +116,14 @@ class Noise:
         if node.kind is Kind.SELECT:
             return selection.select(node, arguments, deciding, self._rng.getrandbits(63))
         if node.kind is Kind.KINK and facts.anchors and facts.results:
-            # Shrinking the response again leaves a slope as it is, and gives a flat side its share.
+            # Shrinking the response again gives a flat side its share. A slope stays as it is, to the bit.
+            pairs = zip(node.call(deciding), facts.results, strict=True)
+            shrunk = [_stretch(y, exact, 1 / _STRETCH) for y, exact in pairs]
             return [
-                _stretch(y, exact, 1 / _STRETCH)
-                for y, exact in zip(node.call(deciding), facts.results, strict=True)
+                torch.where((y - plain).abs() <= _SAME * y.abs(), plain, y)
+                for y, plain in zip(shrunk, node.call(arguments), strict=True)
             ]
         return node.call(deciding if node.kind in (Kind.JUMP, Kind.BITS) else arguments)
-
-    def _shake(self, node: Node, name: str, value: Tensor) -> Tensor:
-        """The op's own error, as one of its argument."""
-        width = _LIBRARY_WIDTH if node.estimated else _ARGUMENT_WIDTH
-        moved = rounding.perturb(value, FLOAT32, self._rng, width=width, always=True)
-        if name in _ORDERS and not value.is_complex():
-            return torch.where(value == value.round(), value, moved)
-        return moved
 
     def _operand(self, node: Node, value: Any, format: Format) -> Any:
         if not isinstance(value, Tensor):

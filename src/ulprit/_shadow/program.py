@@ -4,6 +4,7 @@ import contextlib
 import math
 import pickle
 import random
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -117,7 +118,7 @@ class Program:
         self.inputs, self.contract = inputs, contract
         self._reference, self._seed = reference, seed
         self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self._first = self._record(Recorder())
+        self._first = self._record_first()
         self.results, self.arguments = self._first.results, self._first.arguments
         self.obstacle = self._first.recorder.obstacle or (self.hidden_work() if self._first.drew else None)
         self.nodes: list[Node] = []
@@ -132,6 +133,16 @@ class Program:
                 self._refuse_ambiguity()
             except UnfollowableError as error:
                 self.obstacle = str(error)
+
+    def _record_first(self) -> _Recording:
+        loaded = "torch._dynamo" in sys.modules
+        try:
+            return self._record(Recorder())
+        except Exception:
+            if loaded or "torch._dynamo" not in sys.modules:
+                raise
+        # The reference loaded the compiler itself (`torch.cond` does), too late for it to be kept out.
+        return self._record(Recorder())
 
     def _record(self, recorder: Recorder) -> _Recording:
         with torch.inference_mode(self._modes[1]), torch.set_grad_enabled(self._modes[0]):
@@ -217,8 +228,8 @@ class Program:
         for period in (1, 2):
             if any(map(ambiguity.differ, self.truth, self.replay(ambiguity.another_choice(period)))):
                 raise UnfollowableError(
-                    f"gives a result of {node.title} that is defined only up to a sign or an order "
-                    f"({node.location}). Return something that does not depend on it"
+                    f"gives a result of {node.title} that is defined only up to a sign or an order. "
+                    "Return something that does not depend on it"
                 )
 
     def _run_live(self, policy: Policy) -> tuple[_Recording, list[Tensor]]:

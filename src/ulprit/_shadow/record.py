@@ -19,14 +19,21 @@ from ulprit._shadow.schemas import by_name, returned, written_names
 from ulprit._shadow.storages import Storages, identity, raw
 from ulprit._shadow.tape import Arguments, Node, Ref, Slot, UnfollowableError, each, is_real, substitute, wide
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_SHADOW = os.path.dirname(__file__) + os.sep
+_WRAPPERS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_check", "")
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _SHADOW, _WRAPPERS, contextlib.__file__)
 _KEYS = torch._C.DispatchKey
+# FlexAttention loads the compiler at its first call.
+_COMPILERS = ("torch._dynamo", "torch.nn.attention.flex_attention")
+_HIGHER_ORDER = ("cond", "while_loop", "flex_attention")
 
 
 def user_location() -> str | None:
-    """The innermost line being run that is neither PyTorch's nor ulprit's, as "file.py:12"."""
+    """The reference's innermost line outside PyTorch, as "file.py:12". A bare PyTorch function has none."""
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith((*_LIBRARIES, contextlib.__file__)):
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        if frame.f_code.co_filename == _SHADOW + "program.py":
+            return None
         frame = frame.f_back
     return frame and f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
@@ -53,6 +60,8 @@ def _to_float32(value: Any) -> Any:
 class Recorder(TorchDispatchMode):
     """With a `machine`, each op is also shadowed at once, and the reference's decisions follow the shadow."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, machine: Machine | None = None, verify: bool = False) -> None:
         super().__init__()
         self.nodes: list[Node] = []
@@ -76,7 +85,7 @@ class Recorder(TorchDispatchMode):
     @contextlib.contextmanager
     def recording(self, on_device: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:
+            if any(name in sys.modules for name in _COMPILERS):
                 # Otherwise one call under a mode would switch compilation off for that function for good.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if on_device:
@@ -100,7 +109,8 @@ class Recorder(TorchDispatchMode):
             self.obstacle = self.obstacle or str(error)
 
     def give_up(self, reason: str) -> None:
-        self.obstacle = self.obstacle or f"{reason} ({user_location()})"
+        location = user_location()
+        self.obstacle = self.obstacle or (f"{reason} ({location})" if location else reason)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         ran: list[Any] = []
@@ -117,6 +127,8 @@ class Recorder(TorchDispatchMode):
         return ran[0] if ran else run()
 
     def _follow(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            return self._open_higher_order(op, args, kwargs)
         arguments, name = by_name(op, args, kwargs), ops.base_name(op._opname)
         tensors = list(each(Tensor, list(arguments.values())))
         if name == "lift_fresh":
@@ -128,6 +140,10 @@ class Recorder(TorchDispatchMode):
             for tensor in tensors:
                 self.storages.read(tensor)
             return run()
+        if name == "_efficientzerotensor":
+            # It has no memory.
+            with self:
+                return torch.ops.aten.zeros(*args, **kwargs)
         if op.namespace == "prims" and hasattr(op, "impl_aten"):
             with self:
                 return op.impl_aten(*args, **kwargs)
@@ -285,6 +301,17 @@ class Recorder(TorchDispatchMode):
             arguments = {"self": self.storages.read(source)}
             target = self.storages.write(tensor) if in_place else self.storages.create(tensor)
             self._add(Node(None, name, Kind.CAST, arguments, [target]))
+
+    def _open_higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Control flow and FlexAttention, by their eager forms in Python."""
+        eager = op.py_kernels.get(_KEYS.CompositeExplicitAutograd)
+        if op.name() not in _HIGHER_ORDER or eager is None:
+            raise UnfollowableError(f"calls the higher-order op {op.name()}")
+        with self:
+            if op.name() == "cond":
+                # Its eager form refuses to run under a mode.
+                return (args[1] if args[0] else args[2])(*args[3])
+            return eager(*args, **kwargs)
 
     def _open_custom(
         self, op: Any, args: Any, kwargs: Any, arguments: Arguments, tensors: list[Tensor]

@@ -12,6 +12,10 @@ _FAR = 1e300
 
 def _ranked(node: Node, arguments: Arguments, jitter: Tensor) -> Tensor:
     x = arguments["self"]
+    if node.name == "mode":
+        # Jitter would part the equal values that make a mode. Any of their places will do.
+        holds = x == x.mode(arguments["dim"], keepdim=True).values
+        return torch.where(holds, jitter, -2).argmax(arguments["dim"], keepdim=arguments["keepdim"])
     if arguments.get("stable") or (
         not x.is_floating_point() and x.numel() and x.double().abs().max() * _JITTER > 0.1
     ):

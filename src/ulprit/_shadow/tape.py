@@ -73,7 +73,7 @@ def substitute(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def each(kind: type, value: Any) -> Iterator[Any]:
+def each(kind: type | tuple[type, ...], value: Any) -> Iterator[Any]:
     if isinstance(value, kind):
         yield value
     elif isinstance(value, (list, tuple)):
