@@ -34,7 +34,7 @@ def test_perturb_is_like_rounding(native_core):
     x[4:6] = 0.1, -0.1
     native_core.perturb(x, out, *GRID, 0.0, False, 1.0, 0.97, 0.3, 0.0)
     assert np.array_equal(out[:4], x[:4], equal_nan=True) and out[4] == -out[5] != 0.1
-    moves = ((out - x) / HALF.ulp(x))[4:]
+    moves = (out[4:] - x[4:]) / HALF.ulp(x[4:])
     assert np.abs(moves).max() <= 0.5 and (out[4:] * x[4:] >= 0).all()
     assert moves[np.abs(x[4:]) > 2**-14].var() == pytest.approx(1 / 12, rel=0.03)
     assert native_core.representable(x[:4].copy(), *GRID, 0.0) and not native_core.representable(

@@ -22,6 +22,8 @@ SIGMAS = 8.0
 RMS = 1.6
 # Truncation gives a mean of -1.73 by itself, and -0.75 behind five honest roundings.
 BIAS = 0.25
+# The limits lie this many of an honest kernel's standard deviations out: with 32 samples, once in 1e6.
+DEVIATIONS = 6.0
 # Half an ULP for the last rounding, and one for a kernel that rounds once more at that precision.
 _ULPS, _STRICT_ULPS = 1.5, 0.5
 # Keeps one flipped decision from ruling the mean and the root mean square.
@@ -67,6 +69,8 @@ class Allowance:
     whole: NDArray[Any] | None = None
     """For 64-bit integers: the truth's bits, which float64 may not hold."""
     calibrated: Limits | None = None
+    shared: float = 0.0
+    """Before calibration: about how far the mean error of an honest kernel strays, in standard errors."""
 
     @property
     def discrete(self) -> bool:
@@ -162,6 +166,9 @@ class Allowance:
         if self.discrete or not zeros.counted or not zeros.bias:
             return None
         by_element = 1 / zeros.worst if 0 < zeros.worst < math.inf else math.inf
+        if self.calibrated is None:
+            # A failure would be measured again, against limits that are wider by about this much.
+            limits = Limits(*(limit + DEVIATIONS * self.shared for limit in limits))
         return min(limits.bias / abs(zeros.bias), limits.rms / zeros.rms, by_element)
 
     def nearest(self, values: Floats) -> Floats:

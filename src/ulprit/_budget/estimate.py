@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ulprit import _arrays, _native
-from ulprit._budget.allowance import BIAS, RMS, Allowance, Floats, Limits, Measure, as_bits
+from ulprit._budget.allowance import BIAS, DEVIATIONS, RMS, Allowance, Floats, Limits, Measure, as_bits
 from ulprit._contract import Contract
 from ulprit._shadow import rounding
 from ulprit._shadow.program import Program
@@ -20,8 +20,7 @@ from ulprit.formats import Format
 # Runs by the end of each stage. Work, not time, decides the first, so that a verdict can be repeated.
 _FEW, _FEW_IF_LARGE, _MORE, _ALL = 8, 4, 16, 48
 _LARGE = 1 << 20
-# The limits lie this many of an honest kernel's standard deviations out: with 32 samples, once in 1e6.
-_DEVIATIONS = 6.0
+_SAMPLE = 2039
 
 
 def flat(value: Tensor, format: Format) -> Floats:
@@ -40,6 +39,8 @@ class _Spread:
         self.format, self._contract = _arrays.describe(own.dtype)[0], contract
         self.truth = flat(truth, self.format)
         self._squares = np.zeros(len(self.truth))
+        self._sampled = slice(None, None, len(self.truth) // _SAMPLE | 1)
+        self._samples: list[Floats] = []
         discrete = self.format.packed or not self.format.is_float
         self._other = self.truth.copy() if discrete else None
         self._many = np.zeros(len(self.truth) if discrete else 0, bool)
@@ -47,13 +48,15 @@ class _Spread:
             _arrays.as_array(truth).bits.reshape(-1).copy() if discrete and self.format.bits == 64 else None
         )
         if not discrete and np.isnan(self.truth.sum()):
-            # Undefined in float64 but a number in the reference's own run: unwritten memory, or 0 / 0 by a hair.
+            # NaN in float64 but not in the reference's own run: unwritten memory, or 0 / 0 by a hair.
             self._squares[np.isnan(self.truth) & ~np.isnan(_arrays.as_array(own).values().reshape(-1))] = (
                 math.inf
             )
 
     def add(self, run: Floats) -> None:
         _native.core.accumulate(run, self.truth, self._squares)
+        if len(self._samples) < _FEW:
+            self._samples.append(run[self._sampled].copy())
         if self._other is not None:
             new = (run != self.truth) & (run != self._other)
             self._many |= new & (self._other != self.truth)
@@ -66,9 +69,12 @@ class _Spread:
         if self._other is not None:
             # With one flip, just its two values are accepted. With more, some combination may not have come up.
             sigma[~self._many], other = 0, self._other.copy()
-        return Allowance(
+        whole = Allowance(
             self.format, self._contract, self.truth, sigma, noisy > 0, unbounded, other, self._whole
         )
+        sample = whole.part(self._sampled)
+        means = [sample.measure(as_bits(run)).bias ** 2 for run in self._samples]
+        return dataclasses.replace(whole, shared=math.sqrt(statistics.fmean(means or [0])))
 
 
 def _rounded_at_random(allowance: Allowance, run: Floats, rng: random.Random) -> Floats:
@@ -84,8 +90,8 @@ def _calibrate(allowance: Allowance, honest: list[Measure]) -> Allowance:
     best = allowance.measure(as_bits(allowance.nearest(allowance.truth)))
     floor = allowance.limits(best.counted)
     sizes = [measure.rms for measure in honest]
-    rms = RMS * max(1, statistics.fmean(sizes), best.rms) + _DEVIATIONS * statistics.pstdev(sizes)
-    bias = BIAS + abs(best.bias) + _DEVIATIONS * math.sqrt(statistics.fmean(m.bias**2 for m in honest))
+    rms = RMS * max(1, statistics.fmean(sizes), best.rms) + DEVIATIONS * statistics.pstdev(sizes)
+    bias = BIAS + abs(best.bias) + DEVIATIONS * math.sqrt(statistics.fmean(m.bias**2 for m in honest))
     return dataclasses.replace(allowance, calibrated=Limits(max(rms, floor.rms), max(bias, floor.bias)))
 
 

@@ -43,7 +43,7 @@ def _causes(case: Case) -> list[Diagnosis]:
         return predicted
     if found := formula.offset_cancellation(case) or ranges.by_scaling(case) or ranges.empty_rows(case):
         return [found]
-    ignored, leak = placement.dependencies(case)
+    ignored, leak = placement.dependencies(case) if case.repeatable else (None, None)
     if found := ignored or placement.fixed_region(case):
         return [found]
     roughness = formula.roughness(case)
@@ -71,7 +71,11 @@ def diagnosed(kernel: Callable[..., Any], budget: Budget, judgement: Judgement) 
         return report
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
-        found = _causes(Case(kernel, budget, judgement))
+        case = Case(kernel, budget, judgement)
+        found = _causes(case)
+        if not case.repeatable:
+            note = "The kernel gives other values on a second call: look for a race, atomics or unwritten memory."
+            report = dataclasses.replace(report, notes=(*report.notes, note))
     return with_causes(report, found)
 
 

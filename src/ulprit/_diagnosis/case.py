@@ -136,6 +136,11 @@ class Case:
         same = judgement.gots and len(judgement.allowances[self.index].truth) == len(self.truth)
         return Case(self.kernel, budget, judgement, self.index) if same else None
 
+    @cached_property
+    def repeatable(self) -> bool:
+        outputs = self.outputs_on(self.call)
+        return outputs is None or np.array_equal(outputs[0], self.got, equal_nan=True)
+
     def outputs_on(self, call: Call) -> tuple[Floats, Floats] | None:
         """The kernel's output and the truth on other arguments, without the cost of a budget."""
         try:

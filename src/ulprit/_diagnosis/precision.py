@@ -71,8 +71,7 @@ def narrow_intermediate(case: Case) -> Iterator[Hypothesis]:
             if (
                 node.kind is not Kind.CAST
                 and any(ref.slot.initial is not None or not ref.real for ref in node.inputs)
-                or node in products
-            ):
+            ) or node in products:
                 result = injection.on_operands(case, site, _narrow(format))
                 yield Hypothesis(narrowed(f"the operands of {node.title}", format, node.location), result)
             for name, value in injection.scalars(node).items():

@@ -163,6 +163,8 @@ def by_scaling(case: Case) -> Diagnosis | None:
             )
             if (holds & ((got == 0) | ~(np.abs(got) < case.allowance.format.max)) & case.lost).any():
                 continue
+            if zeros and 2 * (holds & case.lost).sum() < case.lost.sum() and cause == Cause.OVERFLOW:
+                break
             scaled = case.rerun(call)
             if scaled is not None and scaled.passes:
                 symptom = "zero" if zeros else "not finite, or saturated,"

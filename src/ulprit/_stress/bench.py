@@ -53,7 +53,7 @@ class Outcome:
 def work_of(program: Program) -> int:
     return (
         program.work
-        + NODE_WORK // 10 * len(program.nodes)
+        + NODE_WORK // 2 * len(program.nodes)
         + sum(math.prod(r.shape) for r in program.arguments.values())
     )
 

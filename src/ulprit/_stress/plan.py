@@ -23,20 +23,24 @@ _SIZES = (129, 65, 63, 33, 31, 17, 7, 3, 2, 1)
 _LENGTHS = (257, 515, 2049, 8195, 70001)
 # What the other sizes shrink to beside a long one: enough rows to tell a pattern from chance.
 _BESIDE_LONG = 4
+_LEAST_USUAL = 32
 _MAXIMA = ("amax", "max")
 
 
 def usual_sizes(bench: Bench, program: Program) -> Sizes:
-    """The generator's own sizes, with the largest halved until a trial is cheap."""
+    """The generator's own sizes, halved where that saves the most, until a trial is cheap."""
     sizes, work = dict(bench.generator.defaults), work_of(program)
-    while work > _USUAL_WORK and sizes and max(sizes.values()) > 64:
-        name = max(sizes, key=sizes.__getitem__)
-        smaller = sizes | {name: sizes[name] // 2}
-        try:
-            work = work_of(bench.program(bench.generator.make(Trial(smaller))))
-        except Exception:
+    while work > _USUAL_WORK:
+        # The larger size wins a tie.
+        halved = [
+            sizes | {n: sizes[n] // 2}
+            for n in sorted(sizes, key=lambda n: -sizes[n])
+            if sizes[n] > _LEAST_USUAL
+        ]
+        costs = [_work(bench, smaller) or work for smaller in halved]
+        if not costs or min(costs) > 0.8 * work:
             break
-        sizes = smaller
+        sizes, work = halved[costs.index(min(costs))], min(costs)
     return sizes
 
 
@@ -54,14 +58,14 @@ def fixed_trials(bench: Bench, program: Program, sizes: Sizes) -> list[Trial]:
     trials = [
         Trial(sizes, "layouts", layout=name) for name in layouts.LAYOUTS if bench.generator.has_layout(name)
     ]
-    work = work_of(program)
+    work = _work(bench, sizes)
     for name, size in sizes.items():
         # Growing a size may cost as much as its square.
         near = [n for n in dict.fromkeys((size + 1, size - 1, *_SIZES)) if 0 < n != size]
         trials += [
             Trial(sizes | {name: n}, "sizes")
             for n in near
-            if min(work, _USUAL_WORK) * (n / size) ** 2 <= _MOST_WORK
+            if (n <= size + 1 or work * (n / size) ** 2 <= _MOST_WORK)
         ]
     if len(sizes) > 1:
         trials += [Trial(dict.fromkeys(sizes, n), "sizes") for n in (5, 1)]
