@@ -186,7 +186,10 @@ def test_gradients_are_searched_too():
 
 def test_the_written_test_fails_until_the_kernel_is_mended(tmp_path, monkeypatch):
     module = tmp_path / "my_kernels.py"
-    text = "def reference(x):\n    return x.float().sum(-1).to(x.dtype)\n\n\ndef kernel(x):\n    return reference({})\n"
+    text = (
+        "def reference(x):\n    return x.float().sum(-1).to(x.dtype)\n\n\ndef "
+        "kernel(x):\n    return reference({})\n"
+    )
     module.write_text(text.format("x.as_strided(x.shape, (x.shape[1], 1))"))
     monkeypatch.syspath_prepend(tmp_path)
     import my_kernels

@@ -174,7 +174,8 @@ class Budget:
                 )
             if allowance.unbounded and doubt is None:
                 notes.append(
-                    f"Nothing bounds {allowance.unbounded:,} elements of {item.name}, so they were not judged."
+                    f"Nothing bounds {allowance.unbounded:,} elements of "
+                    f"{item.name}, so they were not judged."
                 )
             outputs.append(output)
         if self._program is not None and self._program.opaque:
@@ -208,8 +209,10 @@ class Budget:
         if ((allowance.detail(got)[0] > 1) & ~excused).sum() > excused.sum():
             return None
         return (
-            "The reference, rounded just as its own dtypes allow, is as far off on these inputs: an intermediate "
-            "overflows, underflows or cancels. Widen it there (.float()) to hold the kernel to the exact answer."
+            "The reference, rounded just as its own dtypes allow, is as far "
+            "off on these inputs: an intermediate "
+            "overflows, underflows or cancels. Widen it there (.float()) to "
+            "hold the kernel to the exact answer."
         )
 
     def _export(self) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:

@@ -67,7 +67,8 @@ class _Spread:
         noisy, unbounded = _native.core.standard_errors(self._squares, self.truth, sigma, max(runs, 1), pool)
         other = None
         if self._other is not None:
-            # With one flip, just its two values are accepted. With more, some combination may not have come up.
+            # With one flip, just its two values are accepted. With more, some combination may not
+            # have come up.
             sigma[~self._many], other = 0, self._other.copy()
         whole = Allowance(
             self.format, self._contract, self.truth, sigma, noisy > 0, unbounded, other, self._whole

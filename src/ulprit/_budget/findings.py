@@ -54,12 +54,14 @@ def _reasons(allowance: Allowance, measure: Measure) -> tuple[str, ...]:
     reasons = ["Each element is within its own budget, but together they are not."]
     if measure.rms > limits.rms:
         reasons.append(
-            f"The errors are {measure.rms:.2g} times as large as rounding makes them; the limit is {limits.rms:.2g}."
+            f"The errors are {measure.rms:.2g} times as large as rounding makes "
+            f"them; the limit is {limits.rms:.2g}."
         )
     if abs(measure.bias) > limits.bias:
         way = "toward" if measure.bias < 0 else "away from"
         reasons.append(
-            f"The errors lean {way} zero by {abs(measure.bias):.2g} standard errors; the limit is {limits.bias:.2g}."
+            f"The errors lean {way} zero by {abs(measure.bias):.2g} standard "
+            f"errors; the limit is {limits.bias:.2g}."
         )
     return tuple(reasons)
 

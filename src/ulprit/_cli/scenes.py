@@ -85,7 +85,8 @@ def _scenes() -> list[Scene]:
         ),
         Scene(
             "PyTorch's own bfloat16 F.embedding backward",
-            f"4,096 gradients for one token: a bug that is live in PyTorch 2.13. This is {torch.__version__}.",
+            "4,096 gradients for one token: a bug that is live in PyTorch "
+            f"2.13. This is {torch.__version__}.",
             bug if torch.__version__.startswith(_CONFIRMED_IN) else bug + rounding,
             _embedding_gradient,
             lambda grad: _row_sums(grad.T),

@@ -74,7 +74,10 @@ def diagnosed(kernel: Callable[..., Any], budget: Budget, judgement: Judgement) 
         case = Case(kernel, budget, judgement)
         found = _causes(case)
         if not case.repeatable:
-            note = "The kernel gives other values on a second call: look for a race, atomics or unwritten memory."
+            note = (
+                "The kernel gives other values on a second call: look for a "
+                "race, atomics or unwritten memory."
+            )
             report = dataclasses.replace(report, notes=(*report.notes, note))
     return with_causes(report, found)
 

@@ -98,7 +98,8 @@ def simulated(case: Case) -> Iterator[Hypothesis]:
                     else "one by one"
                 )
                 evidence = (
-                    f"adding up {site[0].title} {how} in {format} reproduces the kernel's errors, so the running "
+                    f"adding up {site[0].title} {how} in {format} reproduces the "
+                    "kernel's errors, so the running "
                     f"sum has {format.precision} bits; the contract asks for {_promised(case)}."
                 )
                 result = injection.replace(case, site, functools.partial(_simulate, format, lanes, block))

@@ -63,7 +63,10 @@ def scale(case: Case) -> Iterator[Hypothesis]:
         diagnosis = Diagnosis(
             cause=Cause.WRONG_SCALE,
             evidence=f"the kernel's output is the right answer times {by}.",
-            fix="check the divisor and the scale: the count, an eps, n against n - 1, padding that is counted.",
+            fix=(
+                "check the divisor and the scale: the count, an eps, n against "
+                "n - 1, padding that is counted."
+            ),
         )
         spread = np.broadcast_to(factors, case.shape).reshape(-1)
         yield Hypothesis(diagnosis, case.truth * spread, 0.3 if factors.size > 1 else 0.03, np.abs(spread))
@@ -168,7 +171,10 @@ def roughness(case: Case) -> float | None:
 def other_formula() -> Diagnosis:
     return Diagnosis(
         cause=Cause.WRONG_FORMULA,
-        evidence="the errors are smooth in the inputs, which rounding errors are not, and no factor, region or narrowed value reproduces them.",
+        evidence=(
+            "the errors are smooth in the inputs, which rounding errors are not, and no "
+            "factor, region or narrowed value reproduces them."
+        ),
         fix="compare the kernel's formula and constants with the reference's.",
     )
 
@@ -189,7 +195,10 @@ def offset_cancellation(case: Case) -> Diagnosis | None:
         if np.median(np.abs(centred.truth - case.truth) / case.allowed) < 4 and 2 * case.lost.sum() <= len(
             case.got
         ):
-            evidence = f"taking {offset:.3g} off {' and '.join(names)} leaves the answer as it is, and removes the errors."
+            evidence = (
+                f"taking {offset:.3g} off {' and '.join(names)} leaves the answer "
+                "as it is, and removes the errors."
+            )
             return Diagnosis(cause=Cause.CANCELLATION, evidence=evidence, fix=_STABLE_FIX)
     return None
 
@@ -206,6 +215,9 @@ def small_answer_cancellation(case: Case, smooth: bool) -> Diagnosis | None:
     large = size > max(4 * np.median(size[bad]), np.nanquantile(size, 0.9))
     fine_when_large = large.any() and not case.bad[large].any()
     if fine_when_large or (ordinary is not None and ordinary.passes and step < np.median(ordinary.allowed)):
-        evidence = f"the errors are at most {step:.2g} whatever the answer, and matter only where it is small: it is the difference of larger values."
+        evidence = (
+            f"the errors are at most {step:.2g} whatever the answer, and matter only where it "
+            "is small: it is the difference of larger values."
+        )
         return Diagnosis(cause=Cause.CANCELLATION, evidence=evidence, fix=_STABLE_FIX)
     return None

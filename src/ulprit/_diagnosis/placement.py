@@ -183,7 +183,10 @@ def dependencies(case: Case) -> tuple[Diagnosis | None, Diagnosis | None]:
         length = arrays_of(case.call)[name].shape[axis]
         controls = {0, length // 3, length // 2} - {place}
         if length > _ROW and all(_response(case, name, axis, other).share() >= _KEPT for other in controls):
-            evidence = f"the answer depends on all of axis {axis} of {name} in a way that the kernel's output does not."
+            evidence = (
+                f"the answer depends on all of axis {axis} of {name} in a way "
+                "that the kernel's output does not."
+            )
             return Diagnosis(
                 cause=Cause.WRONG_FORMULA, evidence=evidence, fix="add the term that is missing."
             ), None
@@ -217,6 +220,9 @@ def fixed_region(case: Case) -> Diagnosis | None:
         if region.mean() > _REGION or (again & region).sum() < _KEPT * again.sum():
             return None
         spans = ", ".join(f"{i.min()}:{i.max() + 1}" for i in np.nonzero(bad))
-        evidence = f"the bad elements lie within [{spans}], and stay in their places when the inputs' values are shuffled."
+        evidence = (
+            f"the bad elements lie within [{spans}], and stay in their places "
+            "when the inputs' values are shuffled."
+        )
         return Diagnosis(cause=Cause.WRONG_REGION, evidence=evidence, fix=_REGION_FIX)
     return None

@@ -22,7 +22,10 @@ from ulprit._shadow.tape import Arguments, Node
 from ulprit.formats import Format
 
 _FIXES = {
-    Cause.OVERFLOW: "keep that value in a wider format, or scale it first (subtract the maximum, divide by the largest).",
+    Cause.OVERFLOW: (
+        "keep that value in a wider format, or scale it first (subtract "
+        "the maximum, divide by the largest)."
+    ),
     Cause.UNDERFLOW: "keep that value in a wider format, or scale it up first, and do not flush subnormals.",
 }
 _GUARD = "handle that case as the reference does: guard the division or the maximum, and let NaN through."
@@ -103,7 +106,10 @@ def range_limits(case: Case) -> Iterator[Hypothesis]:
         what = f"the sum inside {node.title}" if node.name == "mean" else f"the result of {node.title}"
         for format in (FLOAT16, FLOAT32):
             if high > format.max:
-                evidence = f"{what} reaches {high:.3g}, beyond {format}'s {format.max:.5g}; limiting it so reproduces the kernel's output."
+                evidence = (
+                    f"{what} reaches {high:.3g}, beyond {format}'s {format.max:.5g}; limiting "
+                    "it so reproduces the kernel's output."
+                )
                 changes = [
                     functools.partial(_limit, format, _count(node), rounded) for rounded in (False, True)
                 ]
@@ -125,7 +131,10 @@ def range_limits(case: Case) -> Iterator[Hypothesis]:
                     yield Hypothesis(diagnosis, injection.on_results(case, site, change))
         for name, value in injection.scalars(node).items():
             if abs(value) < FLOAT16.smallest_subnormal / 2 and FLOAT16 in injection.suspects(case):
-                evidence = f"the constant {value:.3g} is zero in float16; making it zero reproduces the kernel's output."
+                evidence = (
+                    f"the constant {value:.3g} is zero in float16; making it "
+                    "zero reproduces the kernel's output."
+                )
                 yield Hypothesis(
                     _left_range(Cause.UNDERFLOW, evidence, node.location),
                     injection.on_scalar(case, site, name, 0.0),
@@ -138,7 +147,10 @@ def range_limits(case: Case) -> Iterator[Hypothesis]:
     ]
     if case.lost.any() and (exp := next((node for node in guarded if node.name == "exp"), None)):
         for format in (FLOAT32, FLOAT16):
-            evidence = f"taking exp in {format} without subtracting the maximum first reproduces the kernel's output."
+            evidence = (
+                f"taking exp in {format} without subtracting the maximum first "
+                "reproduces the kernel's output."
+            )
             result = injection.replace(case, guarded, functools.partial(_without_maximum, format))
             yield Hypothesis(_left_range(Cause.OVERFLOW, evidence, exp.location), result)
 
@@ -168,7 +180,10 @@ def by_scaling(case: Case) -> Diagnosis | None:
             scaled = case.rerun(call)
             if scaled is not None and scaled.passes:
                 symptom = "zero" if zeros else "not finite, or saturated,"
-                evidence = f"the bad elements are {symptom} although the answer fits, and the kernel passes on the inputs times 2^{sign * shift}."
+                evidence = (
+                    f"the bad elements are {symptom} although the answer fits, and the kernel "
+                    f"passes on the inputs times 2^{sign * shift}."
+                )
                 return _left_range(cause, evidence)
             if scaled is None or 2 * scaled.lost.sum() <= scaled.bad.sum():
                 break
@@ -205,5 +220,8 @@ def empty_rows(case: Case) -> Diagnosis | None:
     got, truth = case.got[case.bad], case.truth[case.bad]
     if not len(got) or not ((np.isnan(got) & (truth == 0)) | np.isinf(truth)).all():
         return None
-    evidence = "the kernel is wrong only where the answer is exactly zero or infinite, as on an empty row, at any scale."
+    evidence = (
+        "the kernel is wrong only where the answer is exactly zero or "
+        "infinite, as on an empty row, at any scale."
+    )
     return Diagnosis(cause=Cause.SPECIAL_VALUES, evidence=evidence, fix=_GUARD)

@@ -19,7 +19,8 @@ FAMILIES = (
 _USUAL_WORK, _MOST_WORK = 1 << 20, 1 << 23
 # Odd sizes on both sides of the usual vector and tile widths, then those below any width.
 _SIZES = (129, 65, 63, 33, 31, 17, 7, 3, 2, 1)
-# A sum of ones stalls at 256 in bfloat16 and 2,048 in float16, later in lanes, and overflows float16 past 65,504.
+# A sum of ones stalls at 256 in bfloat16 and 2,048 in float16, later in lanes, and overflows
+# float16 past 65,504.
 _LENGTHS = (257, 515, 2049, 8195, 70001)
 # What the other sizes shrink to beside a long one: enough rows to tell a pattern from chance.
 _BESIDE_LONG = 4

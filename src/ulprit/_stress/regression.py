@@ -109,7 +109,8 @@ class Regression:
         imports += "import ml_dtypes  # noqa: F401\n" * needs_ml_dtypes + "import numpy as np\n" * helper
         return (
             f"{imports}import torch\n\nimport ulprit\n{self._bindings}\n\n{_STRIDED * helper}\n"
-            f"def test_regression():\n{load}    args = {args!r}\n    ulprit.check(kernel, reference, args{self._options})\n"
+            f"def test_regression():\n{load}    args = {args!r}\n    ulprit.check(kernel, "
+            f"reference, args{self._options})\n"
         )
 
     def inline(self) -> str | None:

@@ -110,7 +110,10 @@ class Explorer:
             if outcome.judgement.gots and not {Cause.WRONG_REGION, Cause.NARROW_ACCUMULATOR} & set(
                 report.causes[:1]
             ):
-                evidence = f"the kernel passes when {period[0]} is a multiple of {period[1]}, and fails beside those sizes."
+                evidence = (
+                    f"the kernel passes when {period[0]} is a multiple of {period[1]}, "
+                    "and fails beside those sizes."
+                )
                 tail = Diagnosis(
                     cause=Cause.WRONG_REGION, evidence=evidence, fix="handle the last, partial block."
                 )
