@@ -314,3 +314,25 @@ def test_repeats_are_grouped_and_harm_ranks():
         line("harmless so far"),
     ]
     assert (audit.findings[0].count, audit.findings[0].elements) == (3, 15)
+
+
+def test_fused_optimizers():
+    def step(dtype, gradient, rate):
+        weights = [nn.Parameter(torch.ones(size, dtype=dtype)) for size in (16, 32)]
+        for weight in weights:
+            weight.grad = torch.full_like(weight, gradient)
+        torch.optim.Adam(weights, lr=rate, fused=True).step()
+
+    assert audited(step, torch.float32, 1e-3, 1e-3).ok
+    for settings, cause in (((HALF, 1e-3, 1e-2), "underflow"), ((BFLOAT, 1.0, 1e-4), "narrow-accumulator")):
+        findings = audited(step, *settings).findings
+        assert [(f.cause, f.op, f.elements) for f in findings] == [(cause, "_fused_adam_", 48)]
+
+
+def test_an_op_outside_its_budget_ranks_by_how_far():
+    x = randn(24, 40)
+    with Faulty(aten.tanh.default, lambda x: x.tanh() * (1 + 2**-6)), ulprit.audit() as audit:
+        x.bfloat16().tanh()  # two ULPs
+        (x * 1e-9).half()  # flushed
+        x.tanh()  # 100,000 ULPs
+    assert [f.location for f in audit.findings] == [line("100,000 ULPs"), line("flushed"), line("two ULPs")]

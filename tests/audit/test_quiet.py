@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 import tracemalloc
 import weakref
 
@@ -176,14 +177,37 @@ def test_memory_stays_flat():
             layer = nn.Linear(4, 4, dtype=torch.float16)
             (layer(torch.full((2, 4), 1e-9).half()) / 0).sum().backward()
         gc.collect()
+        # Python's attribute cache keeps up to 4,096 names alive.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         return tracemalloc.get_traced_memory()[0]
 
     with ulprit.audit() as audit:
         steps(5)
         tracemalloc.start()
         try:
-            early, late = steps(20), steps(100)
+            early, late = steps(5), steps(40)
         finally:
             tracemalloc.stop()
-    # One small object for each of a step's 20 ops would be 100 kB.
-    assert late - early < 20_000 and audit.findings[0].count == 125
+    # One small object for each of a step's 20 ops would be 40 kB.
+    assert late - early < 8_000 and audit.findings[0].count == 50
+
+
+def test_the_fix_for_the_exponential_zero_leaves_nothing_to_report():
+    torch.manual_seed(20)
+    with ulprit.audit() as audit:
+        noise = ulprit.safe.exponential_(torch.empty(8192, dtype=torch.float16))
+        ulprit.safe.sum(torch.full((8192,), 1e-4, dtype=torch.float16) / noise)
+    assert audit.ok, audit
+
+
+def test_convolution_gradient_whose_terms_cancel_across_the_batch():
+    x, weight = randn(8, 16, 11, 11).relu() + 0.5, randn(32, 16, 3, 3).requires_grad_()
+    gradient = randn(8, 32, 1, 1) + 0.1 * randn(8, 32, 9, 9)
+    audit = audited(lambda: functional.conv2d(x, weight).backward(gradient))
+    assert audit.ok, audit
+
+
+def test_bfloat16_attention_may_round_its_weights_and_keep_a_rough_logsumexp():
+    q, k, v = (randn(1, 2, 64, 16, dtype=torch.bfloat16, seed=seed) for seed in range(3))
+    audit = audited(lambda: functional.scaled_dot_product_attention(q, k, v, is_causal=True))
+    assert audit.ok, audit

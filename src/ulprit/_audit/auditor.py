@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,6 +115,8 @@ class Auditor:
             return call.run()
         site, arguments = self._sites.here(), call.arguments()
         assert site is not None
+        if site.ours:
+            return call.run()
         patterns = self._options.ops
         chosen = patterns is None or self._in_chosen_op or _op_matches(op.title, patterns)
         if not op.builtin:
@@ -243,14 +246,16 @@ class Auditor:
         if not moves or not step.op.written:
             self.ledger.note_range(site, census)
         full = not moves and self._is_due(site, step)
-        seen = self._look(step) if full or (not moves and self._may_flush(site, step, census)) else None
+        seen = (
+            self._look(step) if full or (not moves and self._may_flush(site, step, counts.values())) else None
+        )
         # Without a float64 run, only a value at the very top of an 8-bit format hints at saturation.
         beyond = seen.beyond > 0 if seen else output.itemsize == 1 and census.largest == format_of(output).max
         tainted = self._specials.tainted(read)
         made = self._specials.follow(site, step, read, counts, not moves, beyond and not moves)
         if floats[0] == 0:
             # The zeros that are behind a new infinity have been asked for by now.
-            self._zeros.follow(site, step, read, census.zeros, seen and seen.first)
+            self._zeros.follow(site, step, read, census.zeros, seen.screenings if seen else {})
         if moves:
             return
         if step.name in UPDATES and not self._options.ranges_only:
@@ -275,10 +280,10 @@ class Auditor:
         self._calls[key] += 1
         return (self._calls[key] - 1) % self._options.every == 0
 
-    def _may_flush(self, site: Site, step: Step, census: scans.Census) -> bool:
+    def _may_flush(self, site: Site, step: Step, counts: Iterable[scans.Census]) -> bool:
         """Whether a result has zeros that are worth a float64 run, where none is due."""
-        small = census.size <= _SMALL and format_of(step.outputs[0]).exponent_bits < 8
-        if not census.zeros or not (small or 2 * census.zeros > census.size):
+        narrow = format_of(step.outputs[0]).exponent_bits < 8
+        if not any(c.zeros and (2 * c.zeros > c.size or (narrow and c.size <= _SMALL)) for c in counts):
             return False
         # A line that keeps giving zeros is looked into at its calls 1, 2, 4, 8 and so on.
         key = site, step.op.overload

@@ -41,7 +41,7 @@ _TOO_LARGE = "it stands out from float64, but is too large for a budget"
 
 class Worst(NamedTuple):
     score: float
-    index: tuple[int, ...] | None
+    at: tuple[int, ...] | None
     """None for an op that has no float64 form."""
 
 
@@ -49,8 +49,8 @@ class Worst(NamedTuple):
 class Look:
     """The screening of a whole step."""
 
-    first: Screening
-    """Of the first float output, summed over the parts."""
+    screenings: dict[int, Screening] = field(default_factory=dict)
+    """For each output, with its counts summed over the parts."""
     worst: dict[int, Worst] = field(default_factory=dict)
     """For each output that stands out."""
     beyond: int = 0
@@ -65,7 +65,7 @@ def _judged_outputs(step: Step) -> list[int]:
 
 
 def look(step: Step) -> Look:
-    seen, allowed = Look(Screening(0.0, -1, 0, 0, 0, 0.0, 0.0)), scans.slack(step)
+    seen, allowed = Look(), scans.slack(step)
     numbers = _judged_outputs(step)
     for part in step.parts(scans.PART):
         results = part.exact()
@@ -78,8 +78,9 @@ def look(step: Step) -> Look:
             if screening.score > (seen.worst[number].score if number in seen.worst else 1):
                 index = part.whole_index(scans.unravel(screening.at, exact.shape))
                 seen.worst[number] = Worst(screening.score, index)
-            if number == numbers[0]:
-                seen.first = Screening._make(a + b for a, b in zip(seen.first, screening, strict=True))
+            if earlier := seen.screenings.get(number):
+                screening = Screening._make(a + b for a, b in zip(earlier, screening, strict=True))
+            seen.screenings[number] = screening
     return seen
 
 

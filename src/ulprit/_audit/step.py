@@ -24,6 +24,7 @@ FLOATS = frozenset({torch.complex64, torch.complex128, *(getattr(torch, name) fo
 CASTS = frozenset({"_to_copy", "copy"})
 SOFTMAXES = frozenset({"_softmax", "_safe_softmax", "_log_softmax"})
 FOREACH = "_foreach_"
+FUSED_OPTIMIZERS = names("_fused_adam _fused_adamw _fused_sgd _fused_adagrad")
 
 # For each argument that is cut, the axis of the result that each of its own axes follows, or None.
 Axes = dict[str, tuple[int | None, ...]]
@@ -75,11 +76,8 @@ class Step:
 
     @property
     def pointwise(self) -> bool:
-        return (
-            self.op.pointwise
-            or self.name in CASTS
-            or (bool(self.listed) and self.name not in ("norm", "max"))
-        )
+        each_item = self.op.name.startswith(FOREACH) and self.name not in ("norm", "max", "powsum")
+        return self.op.pointwise or self.name in CASTS or each_item
 
     @property
     def floats(self) -> list[int]:
@@ -112,7 +110,7 @@ class Step:
 
     def exact(self) -> list[Tensor]:
         if self.name in CASTS:
-            source = self.arguments.get("src", self.arguments["self"])
+            source = self.arguments["src" if self.name == "copy" else "self"]
             source = source.real if source.is_complex() and not self.outputs[0].is_complex() else source
             return [source.to("cpu", widen(self.outputs[0].dtype)).expand(self.outputs[0].shape)]
         arguments = {name: substitute(widen, value) for name, value in self.arguments.items()}
@@ -200,24 +198,16 @@ class Step:
 
 
 def steps(op: Op, arguments: Arguments, outputs: list[Tensor]) -> list[Step]:
-    """One step, or for a foreach op one for each tensor."""
-    if not op.name.startswith(FOREACH):
+    """One step, or for a foreach op or a fused optimizer one for each tensor."""
+    fused = op.name in FUSED_OPTIMIZERS and bool(op.written)
+    if not (fused or op.name.startswith(FOREACH)):
         return [Step(op, op.name, arguments, outputs)]
-    name, listed = (
-        op.name.removeprefix(FOREACH),
-        tuple(k for k, v in arguments.items() if isinstance(v, list)),
-    )
-    # Some take their scalars as one tensor with an element for each item.
-    packed = arguments["scalars"] if isinstance(arguments.get("scalars"), Tensor) else None
-    return [
-        Step(
-            op,
-            name,
-            arguments
-            | {key: arguments[key][i] for key in listed}
-            | ({} if packed is None else {"scalars": packed[i : i + 1]}),
-            [output],
-            listed,
-        )
-        for i, output in enumerate(outputs)
-    ]
+    listed = tuple(name for name, value in arguments.items() if isinstance(value, list) and value)
+    count, made = len(arguments[listed[0]]), []
+    for i in range(count):
+        own = arguments | {name: arguments[name][i] for name in listed}
+        # Some take their scalars as one tensor with an element for each item.
+        if isinstance(own.get("scalars"), Tensor):
+            own["scalars"] = own["scalars"][i : i + 1]
+        made.append(Step(op, op.name.removeprefix(FOREACH), own, outputs[i::count], listed))
+    return made

@@ -31,6 +31,7 @@ _TAILS = names("""
     softplus_backward log_sigmoid_forward log_sigmoid_backward""")
 # A float16 softmax over 2^18 classes loses at most 2^18 * 2^-25, under 1%, of its mass. Far more is no tail.
 _TAIL_MASS = 0.05
+_MOVES = names("clone cat stack index index_select gather topk sort")
 _CLAMPS = names("clamp clamp_min clamp_max maximum minimum")
 
 
@@ -105,41 +106,44 @@ class Zeros:
             view.fill_(False)
 
     def follow(
-        self, site: Site, step: Step, read: list[Tensor], zeros: int | None, seen: scans.Screening | None
+        self, site: Site, step: Step, read: list[Tensor], zeros: int, seen: dict[int, scans.Screening]
     ) -> None:
-        """`zeros` is how many the first output has, if they were counted; `seen` is its screening, if any."""
+        """`zeros` is how many the first output has. `seen` has the outputs that were screened."""
         output = step.outputs[0]
-        spreads = step.pointwise or (seen is None and step.name in ("clone", "cat", "index", "gather"))
+        spreads = step.pointwise or step.name in _MOVES
         tail = step.name in _TAILS or (spreads and bool(self._tails) and any(map(self._tails.get, read)))
         if tail or step.op.written:
             self._tails.set(output, tail or None)
+        for number, screening in seen.items():
+            if number and screening.flushed and not step.outputs[number].is_complex():
+                self.remember(step.outputs[number], *self._underflow(site, step, number, screening, tail))
         if output.is_complex():
             return
         origin = mask = None
-        if zeros != 0 and (restored := self.restored(step, read)):
+        if zeros and (restored := self.restored(step, read)):
             mask = (scans.values(output) == 0) & (restored[1].exact()[0] != 0)
             origin, mask = (restored[0], mask) if mask.any() else (None, None)
         if step.op.written:
             self.forget(output)
         if self._eps(site, step, origin, mask):
             return
-        if seen is not None and seen.flushed:
-            group, own = self._underflow(site, step, seen, tail)
-            origin, mask = origin or group, own if mask is None or own is None else mask | own
+        if 0 in seen and seen[0].flushed:
+            group, own = self._underflow(site, step, 0, seen[0], tail)
+            origin, mask = origin or group, own if mask is None else mask | own
         if origin is not None and mask is not None:
             self.remember(output, origin, mask)
 
     def _underflow(
-        self, site: Site, step: Step, seen: scans.Screening, tail: bool
-    ) -> tuple[Group, Tensor | None]:
-        output, format = step.outputs[0], format_of(step.outputs[0])
+        self, site: Site, step: Step, number: int, seen: scans.Screening, tail: bool
+    ) -> tuple[Group, Tensor]:
+        output, format = step.outputs[number], format_of(step.outputs[number])
         # With float32's range, a sparse tensor whose few values have decayed away is no loss.
         among = seen.nonzero if format.exponent_bits < 8 else output.numel()
         most = 2 * seen.flushed > among and (not tail or seen.lost > _TAIL_MASS * seen.mass)
         mask = torch.zeros(output.shape, dtype=torch.bool, device="cpu")
         example = None
         for part in step.parts(scans.PART):
-            got, exact = scans.values(part.outputs[0]), part.exact()[0]
+            got, exact = scans.values(part.outputs[number]), part.exact()[number]
             flushed = _flushed(got, exact, format.smallest_normal)
             mask[tuple(slice(a, a + n) for a, n in zip(part.corner, got.shape, strict=False))] = flushed
             if example is None and flushed.any():
@@ -153,9 +157,11 @@ class Zeros:
             fix = "keep this value in float32 or bfloat16; give an optimizer float32 weights and state."
         else:
             fix = "work with logarithms (log_softmax, logsumexp), or rescale the values."
-        share = f"In {seen.flushed:,} of {seen.nonzero:,} nonzero elements the result"
-        share = share if seen.flushed < seen.nonzero else "The result"
-        summary = f"{share} underflows to zero: {format} has nothing below {format.smallest_subnormal:.2g}."
+        what = f"Output {number}" if len(step.outputs) > 1 else "The result"
+        share = f" in {seen.flushed:,} of {seen.nonzero:,} nonzero elements" * (seen.flushed < seen.nonzero)
+        summary = (
+            f"{what} underflows to zero{share}: {format} has nothing below {format.smallest_subnormal:.2g}."
+        )
         group = self._ledger.group(
             site,
             step,

@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from ulprit._shadow import watch
 
-_OURS, _TORCH, _PYTHON, _INSTALLED, _USER = range(5)
+_PASSING, _OURS, _TORCH, _PYTHON, _INSTALLED, _USER = range(6)
 _CALLS_MODULE = Module._call_impl.__code__
 # A graph with more nodes than this loses the forward lines of its oldest ones. The ring takes 1 MB.
 _REMEMBERED = 1 << 17
@@ -37,13 +37,19 @@ class Site(NamedTuple):
     direct: bool
     """Whether `line` calls the op itself, and not through a Python function of PyTorch's."""
     backward: bool = False
+    ours: bool = False
+    """Whether ulprit itself calls the op, as its safe kernels and checks do."""
 
 
 @functools.cache
 def _owner(file: str) -> int:
-    if file.startswith(os.path.dirname(os.path.dirname(__file__)) + os.sep):
-        return _OURS
-    if file in (torch._tensor.__file__, torch._ops.__file__):  # operators, which add no arithmetic
+    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    # Operators and watchers add no arithmetic of their own.
+    if file.startswith(
+        (torch._tensor.__file__, torch._ops.__file__, watch.__file__, f"{ours}_audit{os.sep}")
+    ):
+        return _PASSING
+    if file.startswith(ours):
         return _OURS
     if file.startswith(os.path.dirname(torch.__file__) + os.sep):
         return _TORCH
@@ -104,7 +110,7 @@ class Sites:
         while frame.f_code.co_filename != watch.__file__:
             frame = frame.f_back
         line = caller = None
-        direct, modules = True, []
+        direct, ours, modules = True, False, []
         while frame is not None:
             code = frame.f_code
             if code is _CALLS_MODULE:
@@ -114,10 +120,11 @@ class Sites:
                 if owner >= _INSTALLED:
                     line = line or Line(code.co_filename, frame.f_lineno)
                     caller = Line(code.co_filename, frame.f_lineno) if owner == _USER else None
-                elif owner == _TORCH and line is None:
-                    direct = False
+                elif line is None:
+                    direct, ours = direct and owner != _TORCH, ours or owner == _OURS
             frame = frame.f_back
-        return Site(line, caller, self._path(modules) if modules else None, direct and line is not None)
+        module = self._path(modules) if modules else None
+        return Site(line, caller, module, direct and line is not None, False, ours)
 
     def _path(self, modules: list[Module]) -> str:
         """`modules` are being called, the innermost first."""

@@ -71,7 +71,7 @@ def _write_page(result: "Result", path: Path) -> None:
         for f in result.findings
     ]
     unjudged = [(u.op, f"{u.count:,}", u.location, u.module, u.reason) for u in result.unjudged]
-    blocks = [
+    blocks: list[_html.Table | _html.Listing] = [
         _html.Table("Findings", ("Cause", "Op", "Dtype", "Line", "Module", "Pass", "Calls"), findings),
         *(_html.Listing(f.title, "\n".join(f._lines())) for f in result.findings),
         _html.Table("Not judged", ("Op", "Calls", "First at", "Module", "Why"), unjudged),
@@ -107,8 +107,8 @@ def run(options: argparse.Namespace) -> int:
         try:
             outcome = _script.run(script, args, audit)
             outcome.print_error()
-            error = outcome.error and "".join(traceback.format_exception_only(outcome.error)).strip()
-            ended = Script(status=outcome.status, error=error)
+            raised = traceback.format_exception_only(outcome.error) if outcome.error is not None else []
+            ended = Script(status=outcome.status, error="".join(raised).strip() or None)
         except KeyboardInterrupt:
             # Stopping a long run by hand should not lose what it found.
             ended = Script(status=128 + signal.SIGINT, error="KeyboardInterrupt")
