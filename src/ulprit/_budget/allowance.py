@@ -138,12 +138,14 @@ class Allowance:
         return ratios, allowed
 
     def part(self, index: slice | NDArray[Any]) -> "Allowance":
-        arrays = (None if a is None else np.ascontiguousarray(a[index]) for a in (self.other, self.whole))
+        other, whole = (
+            None if a is None else np.ascontiguousarray(a[index]) for a in (self.other, self.whole)
+        )
         truth, sigma = np.ascontiguousarray(self.truth[index]), np.ascontiguousarray(self.sigma[index])
-        return Allowance(self.format, self.contract, truth, sigma, self.noisy, 0, *arrays)
+        return Allowance(self.format, self.contract, truth, sigma, self.noisy, 0, other, whole)
 
     def limits(self, counted: int) -> Limits:
-        """Before calibration, limits that would hold if the errors were independent: no wider than the true ones."""
+        """Before calibration, those for independent errors, which are no wider than the true ones."""
         chance = 1 / math.sqrt(max(counted, 1))
         return self.calibrated or Limits(RMS + 2 * chance, BIAS + 3 * chance)
 

@@ -37,7 +37,7 @@ def _verdict(verdict: Verdict, summary: str) -> Judgement:
 
 
 class Budget:
-    """How far an honest kernel can be from the exact answer, for each element. Get one from `ulprit.budget`."""
+    """How far an honest kernel can be from each element of the exact answer. Made by `ulprit.budget`."""
 
     _program: Program | None
     _expected: list[Expected]

@@ -1,4 +1,4 @@
-"""From noisy runs to allowances, in stages: a few runs settle a clear case, and more are made for the rest."""
+"""From noisy runs to allowances, in stages: a few runs settle a clear case, and the rest get more."""
 
 import dataclasses
 import math

@@ -35,7 +35,7 @@ def budget(
     seed: int = 0,
     gradients: bool = False,
 ) -> Budget:
-    """Derive, for each output element of `reference(*args, **kwargs)`, how far off an honest kernel can be."""
+    """Derive how far an honest kernel can be from each element of `reference(*args, **kwargs)`."""
     require_callable(reference=reference)
     require_seed(seed)
     function = with_gradients(reference, seed, "reference") if gradients else reference

@@ -43,12 +43,13 @@ def _embedding_gradient(grad: Tensor) -> Tensor:
     return torch.autograd.grad(rows, table, grad)[0][0]
 
 
-def _backwards(x: Tensor, basis: Tensor) -> Tensor:
-    return functools.reduce(torch.add, (x[:, None] * basis).flip(0))
-
-
 def _forwards(x: Tensor, basis: Tensor) -> Tensor:
-    return functools.reduce(torch.add, x[:, None] * basis)
+    first, *rest = (x[:, None] * basis).unbind()
+    return sum(rest, first)
+
+
+def _backwards(x: Tensor, basis: Tensor) -> Tensor:
+    return _forwards(x.flip(0), basis.flip(0))
 
 
 def _dct_inputs(n: int) -> tuple[Tensor, Tensor]:

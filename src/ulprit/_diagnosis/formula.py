@@ -35,7 +35,7 @@ def _factors(case: Case, axes: tuple[int, ...]) -> Floats:
     usable = np.isfinite(case.got) & np.isfinite(case.truth) & (case.unit < math.inf)
     got, truth = (np.where(usable, x / case.unit, 0).reshape(case.shape) for x in (case.got, case.truth))
     factors = (got * truth).sum(axes, keepdims=True) / (truth * truth).sum(axes, keepdims=True)
-    return np.nan_to_num(factors, nan=1)
+    return np.asarray(np.nan_to_num(factors, nan=1))
 
 
 def scale(case: Case) -> Iterator[Hypothesis]:
@@ -125,7 +125,7 @@ def constants(case: Case) -> Iterator[Hypothesis]:
 
 
 def _is_staircase(case: Case) -> bool:
-    """Whether the bad elements lie on a grid far coarser than their format's, too coarse for a small change to leave."""
+    """Whether the bad elements lie on a grid too coarse for a small change to leave."""
     telling = case.bad & np.isfinite(case.got) & np.isfinite(case.truth) & (case.got != 0)
     got, truth = case.got[telling], case.allowance.nearest(case.truth)[telling]
     steps = len(np.unique(got))
@@ -140,7 +140,7 @@ def _is_staircase(case: Case) -> bool:
 
 
 def roughness(case: Case) -> float | None:
-    """The share of the errors that a small change of the inputs alters: little of a formula's, all of rounding's."""
+    """The share of the errors that a small change of the inputs alters; see `SMOOTH`."""
     rng = np.random.default_rng(0)
     if _is_staircase(case):
         return 1.0

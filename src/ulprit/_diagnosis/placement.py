@@ -165,7 +165,7 @@ def _in_whole_rows(case: Case, response: _Response) -> bool:
 
 
 def dependencies(case: Case) -> tuple[Diagnosis | None, Diagnosis | None]:
-    """Push one slice of an input. Gives the findings that it is ignored, and that it leaks where it must not."""
+    """Push one slice of an input. Gives the findings that it is ignored, and that it leaks."""
     leak, error = None, np.abs(case.got - case.truth)
     misplaced = (
         case.bad.mean() > _MISPLACED and np.nanmedian(error[case.bad]) > np.nanmedian(np.abs(case.truth)) / 2

@@ -23,8 +23,7 @@ from ulprit.formats import Format
 
 _FIXES = {
     Cause.OVERFLOW: (
-        "keep that value in a wider format, or scale it first (subtract "
-        "the maximum, divide by the largest)."
+        "keep that value in a wider format, or scale it first (subtract the maximum, divide by the largest)."
     ),
     Cause.UNDERFLOW: "keep that value in a wider format, or scale it up first, and do not flush subnormals.",
 }
@@ -45,7 +44,7 @@ def _left_range(
 
 
 def _extents(case: Case) -> dict[int, tuple[float, float]]:
-    """The smallest nonzero and the largest finite magnitude that each node computes. A mean computes a sum."""
+    """The smallest nonzero and the largest finite magnitude in each node. A mean holds a sum."""
     extents = {}
 
     def measure(node: Node, arguments: Arguments) -> list[Tensor]:
@@ -156,7 +155,7 @@ def range_limits(case: Case) -> Iterator[Hypothesis]:
 
 
 def by_scaling(case: Case) -> Diagnosis | None:
-    """A power of two changes no bit of precision, so a failure that it removes at a stroke is one of range."""
+    """A power of two changes no bit of precision, so a failure that it removes is one of range."""
     if 2 * case.lost.sum() <= case.bad.sum():
         return None
     zeros = 2 * (case.got[case.lost] == 0).sum() > case.lost.sum()

@@ -1,4 +1,4 @@
-"""The compiled loops. Call them as ``_native.core.name(...)``, so that tests can switch the instruction set."""
+"""The compiled loops. Call them through `_native.core`, so that tests can switch the instruction set."""
 
 import functools
 import importlib

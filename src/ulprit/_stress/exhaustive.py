@@ -1,5 +1,6 @@
 """Every value of a 16- or 8-bit format, for kernels that work element by element."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 
@@ -68,13 +69,11 @@ def trials(bench: Bench, name: str) -> Iterator[Trial]:
     if sizes and room < len(values):
         last = list(sizes)[-1]
         larger = sizes | {last: sizes[last] * -(-len(values) // room)}
-        try:
+        with contextlib.suppress(SkipError):
             room, sizes = (
                 math.prod(editing.float_arguments(bench.generator.make(Trial(larger)))[name].shape),
                 larger,
             )
-        except SkipError:
-            pass
     for start in range(0, len(values), room)[:_MOST_BATCHES]:
         batch = values[start : start + room]
         try:

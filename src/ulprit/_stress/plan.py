@@ -77,7 +77,7 @@ def fixed_trials(bench: Bench, program: Program, sizes: Sizes) -> list[Trial]:
 
 
 def long_trials(bench: Bench, sizes: Sizes) -> Iterator[tuple[Trial, bool]]:
-    """Each size in turn grows as far as its measured cost allows. The flag says whether a trial is affordable."""
+    """Each size in turn grows as far as its measured cost allows. The flag says whether it does."""
     varied = tuple(bench.generator.varied)
     for name in sizes:
         small = {other: min(size, _BESIDE_LONG) for other, size in sizes.items()}

@@ -58,7 +58,8 @@ def _rebuilt(array: Any, flat: str) -> str:
             )
             text = f"torch.full(({size},), 77{device}).to({array.dtype}).as_strided{layout}.copy_({flat})"
         return text + ".requires_grad_()" * array.requires_grad
-    native = f"{flat}.reshape(-1).view(torch.uint8).numpy().view({array.dtype.name!r}).reshape({tuple(array.shape)})"
+    native = f"{flat}.reshape(-1).view(torch.uint8).numpy()"
+    native += f".view({array.dtype.name!r}).reshape({tuple(array.shape)})"
     if not isinstance(array, np.ndarray):
         return f"__import__('jax').numpy.asarray({native})"
     return native if array.flags.c_contiguous else f"strided({native}, {array.strides})"

@@ -44,7 +44,7 @@ def _failing_values(outcome: Outcome) -> editing.Floats:
     values = outcome.trial.listed[1]
     pairs = zip(outcome.judgement.allowances, outcome.judgement.gots, strict=True)
     places = [np.flatnonzero(allowance.detail(got)[0] > 1) % len(values) for allowance, got in pairs]
-    return values[np.unique(np.concatenate([np.zeros(0, int), *places]))]
+    return np.asarray(values[np.unique(np.concatenate([np.zeros(0, int), *places]))])
 
 
 def period(bench: Bench, trial: Trial) -> tuple[str, int] | None:

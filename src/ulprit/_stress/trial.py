@@ -111,7 +111,7 @@ class Generator:
 def _domains(domain: object, names: list[str]) -> dict[str, Range]:
     if domain is None:
         return {}
-    given = (
+    given: dict[str, Any] = (
         {f"argument {key}": value for key, value in domain.items()}
         if isinstance(domain, dict)
         else dict.fromkeys(names, domain)

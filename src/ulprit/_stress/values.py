@@ -126,7 +126,14 @@ def changes(formats: dict[str, Format], masks: bool) -> Iterator[Change]:
             ("scale", _HUGE),
             ("scale", _MINUTE),
         ]
-    together = {("sign", 1), ("offset", 8), ("offset", 100), ("constant", 1), ("ties", 2), ("zero rows", 0)}
+    together: set[tuple[str, float]] = {
+        ("sign", 1),
+        ("offset", 8),
+        ("offset", 100),
+        ("constant", 1),
+        ("ties", 2),
+        ("zero rows", 0),
+    }
     together |= {("scale", s) for s in (4, 32, 256, 2**-8, 2**-12, _MINUTE)}
     for kind, amount in alone:
         yield Change(kind, amount, first)
