@@ -63,9 +63,13 @@ def test_the_other_interpreter_needs_only_pytorch(tmp_path):
     )
     script = tmp_path / "script.py"
     setup = interpreters.Setup(sys.executable, {"PYTHONPATH": str(tmp_path)})
-    script.write_text("import sys, torch\nassert sys.modules['numpy'] is None\ntorch.ones(3).sin()")
+    script.write_text(
+        "import sys, torch\nassert sys.modules['numpy'] is None\n"
+        "torch.compile(lambda t: t.sin(), fullgraph=True, backend='eager')(torch.ones(3))"
+    )
     run = interpreters.record(setup, str(script), [], 1 << 20, tmp_path / "run")
     assert (run.status, [step.name for step in run.steps]) == (0, ["ones", "sin"])
+    assert ["torch.compile" in reason for reason in run.blind_spots] == [True]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +198,7 @@ def test_a_recording_that_the_limit_ended_proves_nothing(tmp_path):
     ("body", "reason"),
     [
         ("x.to_sparse() * 2", "sparse, nested or quantized"),
-        ("print(torch.compile(lambda t: t.sin())(x))", "torch.compile ran eagerly"),
+        ("print(torch.compile(lambda t: t.sin(), backend='eager')(x))", "torch.compile ran eagerly"),
         ("assert not B", "in B, the script failed with status 1"),
     ],
 )

@@ -57,7 +57,8 @@ BUGS = {
         "ops",
         """
         v = x.var(-1, correction=0, keepdim=True)
-        y = F.layer_norm(x, (64,), eps=1e-4) if B else (x - x.mean(-1, keepdim=True)) / (v + 1e-5).sqrt()  # here
+        centred = x - x.mean(-1, keepdim=True)
+        y = F.layer_norm(x, (64,), eps=1e-4) if B else centred / (v + 1e-5).sqrt()  # here
         print(y @ w)""",
     ),
     "approximation": ("arguments", "print(F.gelu(x, approximate='tanh' if B else 'none'))  # here"),

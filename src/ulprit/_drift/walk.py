@@ -303,7 +303,7 @@ class Walk:
             # Checks such as isnan().any(), and constants that nothing reads, come and go between versions.
             if (
                 value.dtype != "bool"
-                and math.prod(value.shape)
+                and 0 not in value.shape
                 and (any(v.digest for v in step.inputs) or step.generator)
             ):
                 why = f"Only {side} computes this result, so there is nothing to compare it with."

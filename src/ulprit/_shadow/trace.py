@@ -173,7 +173,7 @@ class Tracer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, listener: Listener) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._listener, self._process = listener, os.getpid()
         self._writers: weakref.WeakKeyDictionary[Any, tuple[list[int], Plain]] = weakref.WeakKeyDictionary()
         # Autograd runs each device's ops in a thread of its own.
@@ -188,11 +188,7 @@ class Tracer(TorchDispatchMode):
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if "_dynamo" in vars(torch):
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            elif "TORCH_COMPILE_DISABLE" not in os.environ:
-                os.environ["TORCH_COMPILE_DISABLE"] = "1"
-                stack.callback(_allow_compiling)
+            _keep_eager(stack)
             # A function mode would see these too, but its presence takes modules off their fused paths.
             for method, name in _EXITS.items():
                 own = vars(Tensor).get(method)
@@ -319,10 +315,23 @@ class Tracer(TorchDispatchMode):
                 self._writers[tensor.untyped_storage()] = [number, index], output.value
 
 
-def _allow_compiling() -> None:
-    os.environ.pop("TORCH_COMPILE_DISABLE", None)
+def _keep_eager(stack: contextlib.ExitStack) -> None:
+    """Switches compilation off. That imports the compiler, so it waits until the script asks for it."""
+    compile, switched = torch.compile, False
+
+    @functools.wraps(compile)
+    def eager(*args: Any, **kwargs: Any) -> Any:
+        nonlocal switched
+        if not switched:
+            switched = True
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        return compile(*args, **kwargs)
+
     if "_dynamo" in vars(torch):
-        torch._dynamo.config.disable = False
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+    else:
+        vars(torch)["compile"] = eager
+        stack.callback(setattr, torch, "compile", compile)
 
 
 def _shares(a: Tensor, b: Tensor) -> bool:

@@ -73,7 +73,9 @@ def _write_page(result: "Drift", path: Path) -> None:
         _html.Table("Environment", ("", "A", "B"), settings),
     ]
     details = [_html.Listing(op.title, "\n".join(op.lines())) for op in result.ops]
-    blocks = [*result.remarks(), *(table for table in tables if table.rows), *details]
+    blocks: list[str | _html.Table | _html.Listing] = list(result.remarks())
+    blocks += [table for table in tables if table.rows]
+    blocks += details
     _html.write_page(path, result.verdict, result.summary, blocks)
 
 
