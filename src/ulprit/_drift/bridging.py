@@ -1,20 +1,23 @@
 """Compares values that the two runs reached by different ops, from the last steps that they share."""
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
+from ulprit._budget.allowance import Floats
 from ulprit._drift import judging, yardstick
 from ulprit._drift.expressions import Expression, to_tensor
 from ulprit._drift.judging import Judgement
 from ulprit._drift.results import Kind
-from ulprit._drift.runs import NotKeptError, Run, Source, Value, same
+from ulprit._drift.runs import NotKeptError, Run, Source, Step, Value, same
 from ulprit._results.verdict import Verdict
 
 # Attention written out, with its masks and its gradient, is about 40 ops.
 _MOST_STEPS = 96
 # How many shared steps may be opened to bring both sides back to the same inputs.
 _MOST_OPENED = 8
+# A few roundings in bfloat16. It only picks what to judge, from this many elements.
+_LOOKS_ALIKE, _SAMPLE = 2.0**-5, 256
 NOT_KEPT = Judgement(
     Verdict.INCONCLUSIVE,
     Kind.UNJUDGED,
@@ -53,6 +56,27 @@ def bridge(runs: tuple[Run, Run], a: list[Value], b: list[Value], pairing: Pairi
         found = NOT_KEPT
     first.steps, second.steps = own
     return Bridge(found, first, second)
+
+
+def meeting_points(made: Bridge) -> list[tuple[Step, Step]]:
+    """Steps inside a bridge whose results look alike, the latest first. The runs may be one again there."""
+
+    def samples(side: Expression) -> Iterator[tuple[Step, Floats]]:
+        for step in reversed(side.ordered):
+            value = step.outputs[0]
+            if value.is_float and side.run.keeps(value):
+                array = side.run.array(value)
+                every = max(array.bits.size // _SAMPLE, 1) | 1
+                yield step, array._replace(bits=array.bits.flat[::every]).values()
+
+    theirs = list(samples(made.b))
+    return [
+        (a, b)
+        for a, x in samples(made.a)
+        for b, y in theirs
+        if (a.outputs[0].shape, x.shape) == (b.outputs[0].shape, y.shape)
+        and yardstick.relative(yardstick.distance(x, y), x) <= _LOOKS_ALIKE
+    ]
 
 
 def _open(a: Expression, b: Expression, pairing: Pairing) -> None:

@@ -24,7 +24,7 @@ def require_torch(purpose: str) -> None:
 
 
 def _op(finding: "Finding") -> OpDiff:
-    step, judgement = finding.a or finding.b, finding.judgement
+    step, judgement = finding.b if finding.by_b else finding.a or finding.b, finding.judgement
     assert step is not None
     return OpDiff(
         op=step.name,

@@ -77,6 +77,7 @@ class _Listener:
 def _describe(inner: tuple[str, int] | None, outer: tuple[str, int] | None) -> dict[str, str]:
     if inner is None:
         return {}
+    linecache.checkcache(inner[0])
     found = {
         "location": f"{os.path.basename(inner[0])}:{inner[1]}",
         "code": linecache.getline(*inner).strip()[:_SOURCE_WIDTH],

@@ -33,6 +33,8 @@ class Finding:
     """The findings, still open then, whose ops it covers."""
     depth: int = 0
     cleared: bool = False
+    by_b: bool = False
+    """Whether B's step names it better, because B takes fewer ops."""
 
     @property
     def stands(self) -> bool:
@@ -40,8 +42,11 @@ class Finding:
 
 
 def _names(steps: Sequence[Step]) -> str:
+    if not steps:
+        return "no op"
     more = f" and {len(steps) - _NAMED} more" * (len(steps) > _NAMED)
-    return ", ".join(step.name for step in steps[:_NAMED]) + more if steps else "no op"
+    lines = f" (from {steps[0].location})" * (steps[0].location != steps[-1].location)
+    return ", ".join(step.name for step in steps[:_NAMED]) + more + lines
 
 
 def _outlasting(failed: list[Finding], whole: Finding, is_float: bool) -> list[Finding]:
@@ -81,6 +86,7 @@ class Walk:
         """The steps after which the two storages are not known to be laid out alike."""
         self._open: dict[int, list[Finding]] = {}
         self._bugs: dict[object, Judgement] = {}
+        self._tried: set[tuple[Step, Step]] = set()
         self._bridges: dict[tuple[Value, Value], Finding] = {}
         self._read = [
             {
@@ -138,6 +144,8 @@ class Walk:
             own: Finding | None = Finding(drawn, a, b)
         elif failed or changes:
             own = self._span(a, b, ours, theirs, changes)
+            if a.number in self._forward or b.number in self._backward:
+                return self._part(a, b, failed)
             failed = _outlasting(failed, own, ours[0].is_float)
             # The operands of a sum or product may just have changed places.
             swapped = not changes and len(inputs) > 1
@@ -154,6 +162,12 @@ class Walk:
                 self._bugs[repeat] = own.judgement
         faulty = bool(failed) or (own is not None and own.judgement.verdict != Verdict.ROUNDING)
         return self._settle(a, b, faulty=faulty)
+
+    def _part(self, a: Step, b: Step, failed: list[Finding]) -> None:
+        """One of two aligned steps has turned out to belong with another, so their inputs need not agree."""
+        for finding in failed:
+            finding.cleared = True
+        self._dead_ends([a] * (a.number not in self._forward), [b] * (b.number not in self._backward))
 
     def _settle(self, a: Step, b: Step, differs: bool = True, faulty: bool = False) -> None:
         self._forward[a.number], self._backward[b.number] = b.number, a.number
@@ -219,7 +233,7 @@ class Walk:
         elif self._bridges[x, y].cleared:
             # Another op reads it, for which the runs may not meet again.
             earlier = self._bridges[x, y]
-            self._bridges[x, y] = Finding(earlier.judgement, earlier.a, earlier.b)
+            self._bridges[x, y] = Finding(earlier.judgement, earlier.a, earlier.b, by_b=earlier.by_b)
             self.findings.append(self._bridges[x, y])
         return self._bridges[x, y]
 
@@ -227,20 +241,43 @@ class Walk:
         self, a: Step, b: Step, x: list[Value], y: list[Value], changes: list[Change], reader: bool = False
     ) -> Finding:
         """Judges values by all the steps that led to them since the runs were last alike."""
-        made = bridging.bridge(self._runs, x, y, Pairing(self._forward, self._backward, self._faulty))
+        made = self._bridge(x, y)
+        while made.judgement.verdict == Verdict.BUG and self._meet_within(made):
+            made = self._bridge(x, y)
+        return self._finding(made, a, b, changes, reader)
+
+    def _bridge(self, x: list[Value], y: list[Value]) -> Bridge:
+        return bridging.bridge(self._runs, x, y, Pairing(self._forward, self._backward, self._faulty))
+
+    def _meet_within(self, made: Bridge) -> bool:
+        """Narrows a bridge that failed, by pairing two of its steps that give the same thing by other ops."""
+        for a, b in [pair for pair in bridging.meeting_points(made) if pair not in self._tried][:_PATIENCE]:
+            self._tried.add((a, b))
+            x, y = outputs_of(a)[:1], outputs_of(b)[:1]
+            inner = self._bridge(x, y)
+            if inner.judgement.verdict == Verdict.ROUNDING and inner.judgement.equivalent:
+                finding = self._finding(inner, a, b, [], reader=True)
+                self.findings += [] if self._same(x, y) else [finding]
+                self._settle(a, b)
+                return True
+        return False
+
+    def _finding(self, made: Bridge, a: Step, b: Step, changes: list[Change], reader: bool) -> Finding:
+        """With `reader`, the steps only read the bridge's results, and the finding is about its own ops."""
         found, ours, theirs = self._in_words(made, changes), made.a.ordered, made.b.ordered
         reached = {
             *made.a.steps,
             *(key.source[0] for key in made.a.leaves if isinstance(key, Value) and key.source),
         }
         covered = [f for number in reached for f in self._open.get(number, ()) if not f.cleared]
-        if found.verdict == Verdict.ROUNDING and found.equivalent and x[0].is_float:
+        if found.verdict == Verdict.ROUNDING and found.equivalent and made.a.results[0].is_float:
             for finding in covered:
                 finding.cleared = True
             covered = []
         depth = max((finding.depth + 1 for finding in covered), default=0)
         if reader and (ours or theirs):
-            return Finding(found, _doer(ours), _doer(theirs), covered, depth)
+            by_b = bool(theirs) and not 0 < len(ours) <= len(theirs)
+            return Finding(found, _doer(ours), _doer(theirs), covered, depth, by_b=by_b)
         return Finding(found, a, b, covered, depth)
 
     def _in_words(self, made: Bridge, changes: list[Change]) -> Judgement:
