@@ -1,5 +1,6 @@
 """`ulprit diff` for two recordings."""
 
+import bisect
 import dataclasses
 import importlib.util
 import math
@@ -38,10 +39,18 @@ def _op(finding: "Finding") -> OpDiff:
     )
 
 
-def _by_line(findings: "list[Finding]") -> list[OpDiff]:
+def _by_line(findings: "list[Finding]", pairs: list[alignment.Pair]) -> list[OpDiff]:
+    def place(finding: "Finding") -> float:
+        """In A's numbers. A stretch of ops is judged only when its result is read, which may be much later."""
+        if finding.a is not None and not finding.by_b:
+            return finding.a.number
+        assert finding.b is not None
+        before = bisect.bisect_right(pairs, finding.b.number, key=lambda pair: pair[1])
+        return pairs[before - 1][0] + 0.5 if before else -1
+
     firsts: dict[object, OpDiff] = {}
     counts: Counter[object] = Counter()
-    for op in (_op(finding) for finding in findings if finding.stands):
+    for op in (_op(finding) for finding in sorted(findings, key=place) if finding.stands):
         key = op.op, op.location, op.verdict, op.kind
         firsts.setdefault(key, op)
         counts[key] += 1
@@ -89,7 +98,7 @@ def compare(a: Run, b: Run, names: tuple[str, str]) -> Drift:
         with _terminal.progress("Judging ops", len(pairs)) as advance:
             walk.go(pairs, advance)
         ops, notes, matched, differing = (
-            _by_line(walk.findings),
+            _by_line(walk.findings, pairs),
             _notes(walk, a, b),
             len(pairs),
             walk.differing,
