@@ -147,7 +147,7 @@ def _unfair(budget: Budget, program: Program) -> str | None:
         ]
         if node.name == "cast" and floats and not node.outputs[0].real and node.outputs[0].format.bits > 1:
             format = node.outputs[0].format
-            if not ((floats[0] > format.min - 1) & (floats[0] < format.max + 1)).all():
+            if not ((floats[0] > format.min - 1.0) & (floats[0] < format.max + 1.0)).all():
                 found.append(
                     "the reference is undefined on it: it casts a value that the integer cannot hold"
                 )
