@@ -41,7 +41,7 @@ def _op(finding: "Finding") -> OpDiff:
 
 def _by_line(findings: "list[Finding]", pairs: list[alignment.Pair]) -> list[OpDiff]:
     def place(finding: "Finding") -> float:
-        """In A's numbers. A stretch of ops is judged only when its result is read, which may be much later."""
+        """In A's numbers. A stretch of ops is judged only when its result is read, perhaps much later."""
         if finding.a is not None and not finding.by_b:
             return finding.a.number
         assert finding.b is not None
