@@ -129,7 +129,9 @@ def costs(lengths, dtype, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("findings", "cost"))
-    parser.add_argument("--tokens", type=int, nargs="+", default=[16, 128, 512], help="the lengths to time")
+    parser.add_argument(
+        "--tokens", type=int, nargs="+", default=[1, 16, 128, 512], help="the lengths to time"
+    )
     parser.add_argument("--dtype", default="float32", help="the dtype to time")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

@@ -191,16 +191,18 @@ def test_a_nan_that_is_hidden_in_one_place_and_used_in_another():
     assert brief(audit) == [("special-values", "sqrt", line("root"))]
 
 
-def test_eps_beside_one():
-    with ulprit.audit() as audit:
+@both_modes
+def test_eps_beside_one(ranges_only):
+    with ulprit.audit(ranges_only=ranges_only) as audit:
         p = torch.tensor([20.0, 1.0]).sigmoid().clamp(1e-8, 1 - 1e-8)  # clamp
         (1 - p).log()  # log
     assert [f.location for f in audit.findings] == [line("clamp"), line("log")]
     assert audit.findings[0].cause == "narrow-intermediate"
 
 
-def test_own_eps_that_is_zero_in_the_dtype():
-    with ulprit.audit() as audit:
+@both_modes
+def test_own_eps_that_is_zero_in_the_dtype(ranges_only):
+    with ulprit.audit(ranges_only=ranges_only) as audit:
         torch.ones(4, dtype=HALF) + 1e-8  # dead
         torch.ones(4, dtype=HALF) + 1e-5
         torch.ones(4, dtype=BFLOAT) + 1e-8

@@ -18,6 +18,7 @@ from ulprit._audit.step import CASTS, FLOATS, FOREACH, Step, format_of, names, s
 from ulprit._audit.updates import UPDATES, Updates
 from ulprit._audit.zeros import Zeros
 from ulprit._contract import Contract
+from ulprit._errors import UsageError
 from ulprit._shadow import ops, watch
 from ulprit._shadow.ops import Kind
 from ulprit._shadow.sites import Site, Sites
@@ -26,6 +27,7 @@ from ulprit._shadow.tape import Arguments, each, substitute
 # They hand on memory, or fill it with bits that mean nothing yet.
 _IDLE = names("""
     _unsafe_view resize resize_as set _local_scalar_dense record_stream _pin_memory _efficientzerotensor""")
+_COMMON = (torch.float32, torch.float16, torch.bfloat16)
 _LOSS_SCALER = "_amp_foreach_non_finite_check_and_unscale"
 # Up to this many elements, a second pass over a tensor costs no more than the call around it.
 _SMALL = 1 << 14
@@ -132,11 +134,39 @@ class Auditor:
             with watch.aside():
                 before = self._before(op, arguments)
         result = self._noting(op, arguments, call.run())
+        if self._options.ranges_only and self._is_uneventful(site, call, arguments, result):
+            return result
         outputs = op.outputs(arguments, result)
         if outputs and not outputs[0].is_meta:
             with watch.aside():
                 self._examine_all(site, op, before, arguments, outputs)
         return result
+
+    def _is_uneventful(self, site: Site, call: watch.Call, arguments: Arguments, result: Any) -> bool:
+        """Deals with the common case, a new result that is finite and nonzero, in half of the time."""
+        op = call.op
+        if (
+            type(result) is not Tensor
+            or op.written
+            or op.seeded
+            or op.name in CASTS
+            or not self._specials.is_idle
+        ):
+            return False
+        plain = result.dtype in _COMMON and result.is_cpu and _obstacle([result]) is None
+        if not (
+            plain and result.is_contiguous() and result.numel() and self._zeros.is_idle(op.name, call.args)
+        ):
+            return False
+        try:
+            census = scans.census(result)
+        except UsageError:  # it has no memory of its own
+            return False
+        if census.special or census.zeros:
+            return False
+        self.ledger.note_range(site, census)
+        self.range_checked += not _only_moves(op.name, arguments)
+        return True
 
     def unseen(self, name: str) -> None:
         site, options = self._sites.here(), self._options

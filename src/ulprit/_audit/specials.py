@@ -99,6 +99,10 @@ class Specials:
         self._unscaled: dict[Group, tuple[int, int]] = {}
         """What each backward group had counted when the loss scaler last looked."""
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._records
+
     def carried(self, read: list[Tensor]) -> list[_Event]:
         records = [self._records.get(tensor) for tensor in read] if self._records else []
         return list(dict.fromkeys(event for record in records if record for event in record.events))

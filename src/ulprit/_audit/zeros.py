@@ -15,7 +15,7 @@ from ulprit._audit.ledger import Group, Harm, Ledger, Story
 from ulprit._audit.step import CASTS, Step, format_of, names, widen
 from ulprit._results.verdict import Cause
 from ulprit._shadow.sites import Site
-from ulprit._shadow.tape import substitute
+from ulprit._shadow.tape import each, substitute
 from ulprit._shadow.watch import ByStorage
 
 # Stands in for a flushed value: below every float32, and its fifth power is still a float64.
@@ -33,6 +33,7 @@ _TAILS = names("""
 _TAIL_MASS = 0.05
 _MOVES = names("clone cat stack index index_select gather topk sort")
 _CLAMPS = names("clamp clamp_min clamp_max maximum minimum")
+_EPS_OPS = _CLAMPS | names("add sub rsub")
 
 
 class Lost(NamedTuple):
@@ -60,6 +61,12 @@ def _number(value: Any) -> float | None:
     return value if isinstance(value, float) else None
 
 
+def _eps_of(value: float | None) -> float | None:
+    """How far a constant is from 0 or 1, if it is near enough for that to be an eps."""
+    eps = 0.0 if value is None or not abs(value) < 1.5 else value - round(value)
+    return eps if 0 < abs(eps) <= EPS_LIMIT else None
+
+
 def _flushed(got: Tensor, exact: Tensor, normal: float) -> Tensor:
     return (got == 0) & (exact != 0) & (exact.abs() < normal)
 
@@ -69,6 +76,13 @@ class Zeros:
         self._ledger = ledger
         self._lost: ByStorage[Lost] = ByStorage()
         self._tails: ByStorage[bool] = ByStorage()
+
+    def is_idle(self, name: str, args: tuple[Any, ...]) -> bool:
+        """Whether there is nothing to follow in an op whose result has no zeros."""
+        strided = (t for t in each(Tensor, args) if t.layout is torch.strided)
+        if name in _TAILS or (self._tails and any(map(self._tails.get, strided))):
+            return False
+        return name not in _EPS_OPS or all(_eps_of(_number(value)) is None for value in args[1:3])
 
     def restored(self, step: Step, read: list[Tensor]) -> tuple[Group, Step] | None:
         """The step as it would be had its inputs not lost anything. `read` are the inputs where they lie."""
@@ -175,12 +189,12 @@ class Zeros:
     def _eps(self, site: Site, step: Step, origin: Group | None, inherited: Tensor | None) -> bool:
         """Looks for an eps that the op loses, and says whether that is what its zeros are now put down to."""
         clamps, output = step.name in _CLAMPS, step.outputs[0]
-        if not (clamps or step.name in ("add", "sub", "rsub")) or output.dtype == torch.float64:
+        if step.name not in _EPS_OPS or output.dtype == torch.float64:
             return False
         format = format_of(output)
         for value in map(_number, step.operands[1 : 3 if clamps else 2]):
-            eps = 0.0 if value is None or not abs(value) < 2 else value - round(value)
-            if value is None or not 0 < abs(eps) <= EPS_LIMIT:
+            eps = _eps_of(value)
+            if value is None or eps is None:
                 continue
             stored = float(format.round(value))
             if stored == 0:
