@@ -118,7 +118,7 @@ class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, watcher: Callable[[Call], Any], unseen: Callable[[str], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._watcher, self._unseen, self._process = watcher, unseen, os.getpid()
         self._shy: tuple[str, Tensor] | None = None
 
