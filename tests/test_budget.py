@@ -223,3 +223,9 @@ def test_a_verdict_does_not_depend_on_what_was_judged_before():
     first = budget.judge(good)
     assert not budget.judge(good * 1.002).ok
     assert budget.judge(good) == first == ulprit.budget(softmax, (x,)).judge(good)
+
+
+def test_another_formula_passes_where_the_reference_is_exact_by_luck():
+    a, b = randn(512, 512, dtype=torch.float32), randn(512, 512, 1, dtype=torch.float32)[..., 0]
+    assert check(lambda a, b: 0.75 * a + 0.25 * b, lambda a, b: a + (b - a) * 0.25, a, b).ok
+    assert not check(lambda a, b: 0.75 * a + 0.25001 * b, lambda a, b: a + (b - a) * 0.25, a, b).ok

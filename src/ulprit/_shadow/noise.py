@@ -166,6 +166,7 @@ class Noise:
             deciding = _stretch(result, facts.anchors["self"].double(), _STRETCH) if facts.anchors else result
             return rounding.quantize(deciding, ref.format) if rng.random() < _QUANTIZED else result
         width = _STOCHASTIC_WIDTH if contract.stochastic_rounding else 1.0
-        return rounding.perturb(
-            result, ref.format, rng, tiny=tiny(ref.format, contract), width=width, in_place=fresh
-        )
+        # Where this op is exact only by luck, a kernel with another formula is not.
+        always = node.kind is Kind.ARITHMETIC and ref.format is FLOAT32
+        low = tiny(ref.format, contract)
+        return rounding.perturb(result, ref.format, rng, tiny=low, width=width, always=always, in_place=fresh)
