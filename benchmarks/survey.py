@@ -30,8 +30,16 @@ LEAST_JUDGED, MOST_UNEXPLAINED = 0.95, 0.01
 FAULT = 15 / 16
 # Larger samples add time, and no new kind of op.
 MOST_ELEMENTS = 100_000
-# The alarms that docs/pytorch-findings.md reproduces without ulprit: the entry, and its dtypes.
-FINDINGS = {}
+# The entries whose alarms in 16 bits docs/pytorch-findings.md reproduces without ulprit.
+FINDINGS = """
+    index_put _unsafe_masked_index_put_accumulate index_reduce.mean index_reduce.prod addbmm
+    nn.functional.interpolate.area nn.functional.conv_transpose[123]d
+    log_softmax masked.log_softmax *batch_norm* nn.functional.instance_norm
+    grid_sampler_2d nn.functional.grid_sample nn.functional.interpolate.linear
+    nn.functional.interpolate.trilinear nn.functional.interpolate.bicubic
+    addr cross linalg.cross nn.functional.bilinear nn.functional.nll_loss nn.functional.mse_loss
+    nn.functional.huber_loss nn.functional.soft_margin_loss logit mvlgamma.* div.trunc_rounding matrix_exp
+"""
 # An entry is filed under the first of these that any of its samples has.
 OUTCOMES = ("crash", "alarm", "finding", "rounding", "inconclusive", "not deterministic", "no sample")
 
@@ -42,6 +50,10 @@ class Trial(NamedTuple):
     outcome: str
     detail: str = ""
     fault_seen: bool | None = None
+
+
+def _matches(name, patterns):
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _tensors(value):
@@ -133,7 +145,8 @@ def _trial(op, dtype, call, gradients):
             return Trial(name, dtype, "no sample")
         return Trial(name, dtype, "crash", "".join(traceback.format_exception(error, limit=-3)))
     if report.verdict == "bug":
-        return Trial(name, dtype, "finding" if dtype in FINDINGS.get(name, ()) else "alarm", str(report))
+        known = dtype != "float32" and _matches(name, FINDINGS.split())
+        return Trial(name, dtype, "finding" if known else "alarm", str(report))
     return Trial(name, dtype, str(report.verdict), "" if report.ok else str(report), seen)
 
 
@@ -142,7 +155,7 @@ def entries(patterns=("*",), dtypes=DTYPES, gradients=False):
         (op, dtype)
         for op in database.op_db
         for dtype in dtypes
-        if any(fnmatch.fnmatchcase(op.full_name, pattern) for pattern in patterns)
+        if _matches(op.full_name, patterns)
         and getattr(torch, dtype)
         in (op.supported_backward_dtypes if gradients else op.supported_dtypes)("cpu")
     ]
@@ -179,15 +192,14 @@ def summarise(trials):
     print(f"Of {counted} deterministic entries: {judged:.1%} judged, {unexplained:.2%} unexplained alarms")
     controls = [trial.fault_seen for trial in trials if trial.fault_seen is not None]
     if controls:
-        print(
-            f"Of {len(controls)} passing samples, {sum(controls)} are a bug once the result is scaled by {FAULT}"
-        )
+        print(f"Of {len(controls)} passing samples, {sum(controls)} are a bug when scaled by {FAULT}")
     return not total["crash"] and judged >= LEAST_JUDGED and unexplained <= MOST_UNEXPLAINED
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", default=["*"], help="names or glob patterns, such as 'linalg.*'")
+    parser.add_argument("--also", type=int, default=0, metavar="N", help="add N entries chosen by the seed")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     parser.add_argument("--samples", type=int, default=2, help="for each entry")
     parser.add_argument("--seed", type=int, default=0)
@@ -201,7 +213,11 @@ def main():
     if options.log and options.log.exists():
         for trial in (Trial(*row) for row in json.loads(options.log.read_text())):
             logged[trial.op, trial.dtype].append(trial)
-    for op, dtype in entries(options.ops, options.dtypes, options.gradients):
+    chosen = entries(options.ops, options.dtypes, options.gradients)
+    chosen += random.Random(options.seed).sample(
+        entries(["*"], options.dtypes, options.gradients), options.also
+    )
+    for op, dtype in chosen:
         key = op.full_name, dtype
         if key in logged and all(
             trial.outcome not in ("crash", "alarm", "inconclusive") for trial in logged[key]

@@ -331,6 +331,6 @@ class Recorder(TorchDispatchMode):
         given = set(map(identity, tensors))
         results = [t for t in each(Tensor, result) if identity(t) not in given]
         for tensor in [*results, *each(Tensor, [arguments[name] for name in written_names(op, arguments)])]:
-            if self.storages.read(tensor).slot not in computed:
+            if tensor.numel() and self.storages.read(tensor).slot not in computed:
                 self.give_up(f"calls the custom op {op}, whose work is not done by PyTorch ops")
         return result
