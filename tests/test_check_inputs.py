@@ -183,7 +183,25 @@ def in_thread(work):
 
 @torch.library.custom_op("ulprit_test::through_numpy", mutates_args=())
 def through_numpy(a: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(np.exp(a.numpy()))
+    return torch.from_numpy(np.exp(a.numpy())).clone()
+
+
+@torch.library.custom_op("ulprit_test::through_memory", mutates_args=())
+def through_memory(a: torch.Tensor) -> torch.Tensor:
+    y = torch.empty_like(a)
+    ctypes.memmove(y.untyped_storage().data_ptr(), a.untyped_storage().data_ptr(), y.nbytes)
+    return y
+
+
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(context, a):
+        context.result = a.exp()
+        return context.result.clone()
+
+    @staticmethod
+    def backward(context, grad):
+        return grad * torch.from_numpy(context.result.numpy() + 0)
 
 
 UNFOLLOWABLE = {
@@ -196,7 +214,12 @@ UNFOLLOWABLE = {
     "python noise": (lambda a: a * random.random(), "random"),
     "numpy noise": (lambda a: a + torch.from_numpy(np.random.rand(32)).half(), "random"),
     "numpy": (lambda a: torch.from_numpy(np.exp(a.numpy())), "numpy"),
-    "custom op": (through_numpy, "through_numpy"),
+    "custom op": (through_numpy, "numpy"),
+    "numpy in a backward pass": (
+        lambda a: torch.autograd.grad(Exp.apply(a.requires_grad_()), a, a)[0],
+        "numpy",
+    ),
+    "custom op that writes memory": (through_memory, "custom op ulprit_test.through_memory"),
     "raw write": (raw_write, "raw memory"),
     "thread writes": (in_thread(lambda box: box[0].exp_()), "thread"),
     "sparse": (lambda a: (a.to_sparse() * 3).to_dense(), "sparse"),

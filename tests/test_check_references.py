@@ -728,3 +728,25 @@ def test_any_place_of_the_mode_will_do():
     x = randn(16, 40, dtype=F32)
     x[:, 3] = x[:, 20]
     tells_apart(lambda x: x.mode(-1), first_place, lambda x: first_place(x, 1), x)
+
+
+def test_a_cast_to_integers_may_see_a_value_that_was_rounded_up():
+    def reference(x):
+        return (x * 25).to(torch.int8)
+
+    x = randn(64, 64).clamp(-5, 5)
+    ulprit.check(reference, reference, (x,))
+    tells_apart(reference, in_float32(reference), lambda x: (x * 25).round().to(torch.int8), x)
+
+
+def test_a_weight_gradient_that_cancels_across_the_batch():
+    def reference(grad, x):
+        return torch.nn.grad.conv2d_weight(x, (8, 8, 1, 1), grad)
+
+    def one_by_one(grad, x):
+        terms = torch.einsum("nohw,nihw->oinhw", grad, x).flatten(2)
+        return torch.from_numpy(terms.numpy().cumsum(-1)[..., -1:, None])
+
+    grad = torch.randn(4, 8, 1, 1)
+    grad, x = (grad - grad.mean(0)).repeat(1, 1, 32, 32), 1 + torch.rand(4, 8, 32, 32)
+    tells_apart(reference, one_by_one, lambda grad, x: reference(grad, x.half().float()), grad, x)

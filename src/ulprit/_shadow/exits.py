@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ulprit._shadow.tape import each, is_real
+from ulprit._shadow.tape import UnfollowableError, each, is_real
 
 _RAW = frozenset({"numpy", "__array__", "data_ptr", "__dlpack__"})
 _BUILDERS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
@@ -56,3 +56,22 @@ class Exits(TorchFunctionMode):
                     if name == "tolist":
                         return values.tolist()
         return func(*args, **kwargs)
+
+
+class NumpyWatch:
+    """Notices `.numpy()` where `Exits` is switched off: inside a custom op or a backward pass.
+
+    The call reaches the dispatcher as `detach`, and afterwards fixes the storage's size.
+    """
+
+    def __init__(self) -> None:
+        self._detached: list[torch.UntypedStorage] = []
+
+    def see(self, op: Any, tensors: list[Tensor]) -> None:
+        if not all(storage.resizable() for storage in self._detached):
+            raise UnfollowableError("leaves PyTorch through .numpy(), where its rounding cannot be seen")
+        if not op.is_view:
+            self._detached = []
+        elif op._opname == "detach" and tensors[0].layout is torch.strided and is_real(tensors[0].dtype):
+            storage = tensors[0].untyped_storage()
+            self._detached = [storage] if storage.resizable() else []

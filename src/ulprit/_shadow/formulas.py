@@ -198,7 +198,7 @@ def _attention_backward(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     grad_scores = weights * (grad @ value.mT - (grad * a["out"]).sum(-1, keepdim=True))
 
     def per_key_head(x: Tensor) -> Tensor:
-        return x.unflatten(-3, (a["key"].shape[-3], -1)).sum(-3)
+        return torch.unflatten(x, -3, (a["key"].shape[-3], -1)).sum(-3)
 
     return (
         grad_scores @ key * scale,

@@ -36,6 +36,13 @@ def is_quantizer(node: Node) -> bool:
     return node.kind is Kind.CAST and node.rounds and node.outputs[0].format.bits <= 8
 
 
+def decides(node: Node) -> bool:
+    """Whether a small change of input can change the result by a step, or move it off a flat stretch."""
+    return node.kind in _DECIDING or (
+        node.kind is Kind.CAST and node.inputs[0].real and not node.outputs[0].real
+    )
+
+
 def decides_path(node: Node) -> bool:
     """Whether the ops that follow, or their shapes, may depend on this node's values."""
     masked = node.name == "index" and any(ref.dtype == torch.bool for ref in node.inputs[1:])
@@ -100,7 +107,7 @@ class Survey:
             only_indices = facts.ties and not inherits and arguments.get("sorted", True)
             self.dirty.update(ref.slot for ref in node.outputs[-1 if only_indices else 0 :])
         stays = not any(ref.slot.mutable for ref in node.inputs) and not self._live
-        if inherits and (node.kind in _DECIDING or is_quantizer(node) or decides_path(node)):
+        if inherits and (decides(node) or is_quantizer(node) or decides_path(node)):
             given = {k: v for k, v in arguments.items() if isinstance(v, Tensor)}
             given |= {
                 f"{k}{i}": t

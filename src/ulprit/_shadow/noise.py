@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ulprit._shadow import ops, rounding, selection
-from ulprit._shadow.model import FLOAT32, TF32, Facts, Survey, decides_path, is_quantizer, tiny
+from ulprit._shadow.model import FLOAT32, TF32, Facts, Survey, decides, decides_path, is_quantizer, tiny
 from ulprit._shadow.ops import Kind
 from ulprit._shadow.tape import Arguments, Node, Ref, Slot, each
 from ulprit.formats import Format
@@ -109,9 +109,7 @@ class Noise:
         deciding = arguments | {
             name: _stretch(arguments[name], exact, _STRETCH)
             for name, exact in facts.anchors.items()
-            if name in arguments
-            and node.kind is not Kind.CAST
-            and (exact.is_floating_point() or exact.is_complex())
+            if name in arguments and decides(node) and (exact.is_floating_point() or exact.is_complex())
         }
         if node.kind is Kind.SELECT:
             return selection.select(node, arguments, deciding, self._rng.getrandbits(63))
@@ -123,7 +121,7 @@ class Noise:
                 torch.where((y - plain).abs() <= _SAME * y.abs(), plain, y)
                 for y, plain in zip(shrunk, node.call(arguments), strict=True)
             ]
-        return node.call(deciding if node.kind in (Kind.JUMP, Kind.BITS) else arguments)
+        return node.call(arguments if node.kind is Kind.KINK else deciding)
 
     def _operand(self, node: Node, value: Any, format: Format) -> Any:
         if not isinstance(value, Tensor):

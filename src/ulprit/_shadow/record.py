@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ulprit._shadow import fused, ops
-from ulprit._shadow.exits import Exits
+from ulprit._shadow.exits import Exits, NumpyWatch
+from ulprit._shadow.formulas import Formula
 from ulprit._shadow.machine import Machine, reinterpret, to_python
 from ulprit._shadow.ops import Kind
 from ulprit._shadow.schemas import by_name, returned, written_names
@@ -63,7 +64,7 @@ class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, machine: Machine | None = None, verify: bool = False) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
         self.storages = Storages(self._reinterpret, verify)
         self.obstacle: str | None = None
@@ -72,7 +73,7 @@ class Recorder(TorchDispatchMode):
         """The dtype of the last float that became a Python number."""
         self.lifted: set[Slot] = set()
         """The tensors that were made from Python numbers or NumPy arrays."""
-        self._machine = machine
+        self._machine, self._numpy = machine, NumpyWatch()
         self._open: list[str] = []
         """The fused ops whose formulas are being recorded, outermost first."""
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
@@ -131,6 +132,7 @@ class Recorder(TorchDispatchMode):
             return self._open_higher_order(op, args, kwargs)
         arguments, name = by_name(op, args, kwargs), ops.base_name(op._opname)
         tensors = list(each(Tensor, list(arguments.values())))
+        self._numpy.see(op, tensors)
         if name == "lift_fresh":
             self.lifted.add(self.storages.create(args[0], raw(args[0]).clone()).slot)
         for tensor in tensors:
@@ -257,7 +259,7 @@ class Recorder(TorchDispatchMode):
         self._add(Node(reinterpret, "view", Kind.BITS, {"self": whole[0]}, whole[1:]))
 
     def _open_fused(
-        self, op: Any, name: str, formula: fused.Formula, arguments: Arguments, run: Callable[[], Any]
+        self, op: Any, name: str, formula: Formula, arguments: Arguments, run: Callable[[], Any]
     ) -> Any:
         """Record the formula, then tie its results to those of the op itself."""
         self._open.append(name)

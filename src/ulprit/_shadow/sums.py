@@ -29,6 +29,20 @@ _TRUNCATION, _BLOCK, _TENSOR_CORE_EPS, _FP8_TENSOR_CORE_EPS = 0.25, 4, 2.0**-23,
 # A matrix product's partial sums are looked at in this many places; a prime, to miss periodic data.
 _STOPS = 13
 _SAMPLE = 509
+# Each look at the partial sums of these ops costs a whole run of the op; the places avoid simple fractions.
+_PREFIXES = (0.11, 0.37, 0.59, 0.83)
+_ACROSS_THE_BATCH = frozenset(
+    {
+        "convolution_backward",
+        "embedding_dense_backward",
+        "index_add",
+        "scatter_add",
+        "scatter_reduce",
+        "index_put",
+        "_index_put_impl",
+    }
+)
+_TERMS = ("grad_output", "source", "src", "values")
 # Neighbouring results of a scan share most of their error.
 _SCAN_SHARED = 0.7
 _FLOAT32_ROUNDOFF = 2.0**-24
@@ -144,6 +158,21 @@ def _matmul(arguments: Arguments, result: Tensor, u: float, cut: float) -> Sprea
     return _of_products(result, size, norm, count, _repetition(a) * _repetition(b), u, cut, patterned)
 
 
+def _sizes(node: Node, arguments: Arguments, results: list[Tensor]) -> list[Tensor]:
+    """How large each running sum gets: terms may agree within a sample, and cancel across the batch."""
+    sizes = [result.abs() for result in results]
+    name = next((name for name in _TERMS if isinstance(arguments.get(name), Tensor)), None)
+    if name is None or node.name not in _ACROSS_THE_BATCH:
+        return sizes
+    terms = arguments[name]
+    for share in _PREFIXES:
+        prefix = terms.clone(memory_format=torch.contiguous_format)
+        prefix.view(-1)[int(share * terms.numel()) :] = 0
+        partials = node.call(arguments | {name: prefix})
+        sizes = [torch.maximum(size, _PEAK * p.abs()) for size, p in zip(sizes, partials, strict=True)]
+    return sizes
+
+
 def _linear(node: Node, arguments: Arguments, results: list[Tensor], u: float, cut: float) -> list[Spread]:
     floats = {
         k: v
@@ -165,7 +194,8 @@ def _linear(node: Node, arguments: Arguments, results: list[Tensor], u: float, c
     repetitions = [_repetition(v) for k, v in floats.items() if k != "bias"]
     repetition = math.prod(sorted(repetitions)[-2:]) if multiplies else max(repetitions, default=0.0)
     spreads = []
-    for result, squares, count in zip(results, on(2), on(0), strict=True):
+    sizes = _sizes(node, arguments, results)
+    for result, size, squares, count in zip(results, sizes, on(2), on(0), strict=True):
         if averages:
             # The weights of an average hide its count, which then is bounded from the sizes.
             window = math.prod(arguments.get("kernel_size") or [1]) ** (
@@ -174,9 +204,7 @@ def _linear(node: Node, arguments: Arguments, results: list[Tensor], u: float, c
             count = count * max(window, max(v.numel() for v in floats.values()) / max(result.numel(), 1))
         elif not multiplies:
             count = count * (count > 1)
-        spreads.append(
-            _of_products(result, result.abs(), squares.sqrt(), count, repetition, u, cut * multiplies)
-        )
+        spreads.append(_of_products(result, size, squares.sqrt(), count, repetition, u, cut * multiplies))
     return spreads
 
 
