@@ -47,7 +47,7 @@ def scale(case: Case) -> Iterator[Hypothesis]:
         "slice": tuple(range(1, rank)),
     }
     for part, axes in choices.items():
-        length = math.prod(case.shape[axis] for axis in axes)
+        length = math.prod(case.shape[axis] for axis in axes) if rank else 1
         if (part and rank < 2) or len(case.got) - len(case.got) // max(length, 1) < _LEAST - 1:
             continue
         factors = _factors(case, axes)

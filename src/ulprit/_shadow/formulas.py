@@ -106,6 +106,13 @@ _formula("leaky_relu")(lambda a: a["self"].clamp_min(0) + a["self"].clamp_max(0)
 _formula("silu")(lambda a: a["self"] * a["self"].sigmoid())
 
 
+@_formula("rrelu_with_noise")
+def _rrelu(a: Arguments) -> Tensor:
+    if a["training"]:
+        raise NotImplementedError
+    return torch.nn.functional.leaky_relu(a["self"], (a["lower"] + a["upper"]) / 2)
+
+
 @_formula("logaddexp")
 def _logaddexp(a: Arguments) -> Tensor:
     x, y = a["self"], a["other"]
