@@ -33,12 +33,13 @@ MOST_ELEMENTS = 100_000
 # The entries whose alarms in 16 bits docs/pytorch-findings.md reproduces without ulprit.
 FINDINGS = """
     index_put _unsafe_masked_index_put_accumulate index_reduce.mean index_reduce.prod addbmm
-    nn.functional.interpolate.area nn.functional.conv_transpose[123]d
+    nn.functional.interpolate.area nn.functional.conv_transpose[123]d _segment_reduce.*
     log_softmax masked.log_softmax *batch_norm* nn.functional.instance_norm
-    grid_sampler_2d nn.functional.grid_sample nn.functional.interpolate.linear
+    grid_sampler_[23]d nn.functional.grid_sample nn.functional.interpolate.linear
     nn.functional.interpolate.trilinear nn.functional.interpolate.bicubic
     addr cross linalg.cross nn.functional.bilinear nn.functional.nll_loss nn.functional.mse_loss
-    nn.functional.huber_loss nn.functional.soft_margin_loss logit mvlgamma.* div.trunc_rounding matrix_exp
+    nn.functional.huber_loss nn.functional.soft_margin_loss logit mvlgamma.* div.trunc_rounding special.i0e
+    matrix_exp
 """
 # An entry is filed under the first of these that any of its samples has.
 OUTCOMES = ("crash", "alarm", "finding", "rounding", "inconclusive", "not deterministic", "no sample")

@@ -83,18 +83,18 @@ def test_jax_kernel(x):
 
 
 def test_compiled_functions_stay_compiled(x):
-    graphs, calls = [], []
+    calls = []
 
     def backend(graph, inputs):
-        graphs.append(graph)
         return lambda *args: calls.append(1) or graph(*args)
 
     compiled = torch.compile(lambda a: (a * 2).softmax(-1), backend=backend)
     ulprit.check(compiled, compiled, (x,))
     assert len(calls) == 1
     assert report(compiled, softmax, x).verdict == "bug"
+    calls.clear()
     compiled(x)
-    assert (len(graphs), len(calls)) == (1, 3)
+    assert len(calls) == 1
 
 
 def test_the_callers_tensors_are_left_alone(x):

@@ -750,3 +750,11 @@ def test_a_weight_gradient_that_cancels_across_the_batch():
     grad = torch.randn(4, 8, 1, 1)
     grad, x = (grad - grad.mean(0)).repeat(1, 1, 32, 32), 1 + torch.rand(4, 8, 32, 32)
     tells_apart(reference, one_by_one, lambda grad, x: reference(grad, x.half().float()), grad, x)
+
+
+def test_an_op_without_a_rule_still_convicts_a_clear_error():
+    def reference(x):
+        return x.logcumsumexp(-1)
+
+    report = tells_apart(reference, in_float32(reference), lambda x: reference(x) * 0.95, randn(4, 50))
+    assert "logcumsumexp is an estimate" in report.notes[0]

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -143,6 +143,9 @@ class Allowance:
         )
         truth, sigma = np.ascontiguousarray(self.truth[index]), np.ascontiguousarray(self.sigma[index])
         return Allowance(self.format, self.contract, truth, sigma, self.noisy, 0, other, whole)
+
+    def widened(self, factor: float) -> "Allowance":
+        return replace(self, sigma=self.sigma * factor)
 
     def limits(self, counted: int) -> Limits:
         """Before calibration, those for independent errors, which are no wider than the true ones."""

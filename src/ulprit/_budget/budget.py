@@ -198,7 +198,12 @@ class Budget:
             return None
         if self._hidden_work is not None:
             raise UnfollowableError(self._hidden_work)
-        if self._program.opaque and measure.worst < _GROSS:
+        # Only the standard errors are in doubt, not the output's own rounding.
+        if (
+            self._program.opaque
+            and measure.worst < _GROSS
+            and not allowance.widened(_GROSS).measure(got).outside
+        ):
             return f"It is outside a budget that is only an estimate for {', '.join(self._program.opaque)}."
         if self._own_run[index][0] == Verdict.ROUNDING:
             return None
