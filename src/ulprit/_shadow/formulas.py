@@ -263,6 +263,17 @@ def _embedding_bag(a: Arguments) -> Tensor:
     return total[:count]
 
 
+@_formula("embedding_renorm")
+def _embedding_renorm(a: Arguments) -> Tensor:
+    indices = a["indices"].reshape(-1).long()
+    rows = a["self"][indices]
+    norms = torch.linalg.vector_norm(rows, a["norm_type"], -1, keepdim=True)
+    # PyTorch's own guard against a division by zero.
+    shrunk = rows * (a["max_norm"] / (norms + 1e-7))
+    result: Tensor = a["self"].index_put((indices,), torch.where(norms > a["max_norm"], shrunk, rows))
+    return result
+
+
 @_formula("linalg_pinv")
 def _pseudo_inverse(a: Arguments) -> Tensor:
     """Its default cut-off depends on the dtype."""
