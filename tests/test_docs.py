@@ -32,7 +32,9 @@ def run(page, folder):
     (folder / "page.py").write_text(as_script(page))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     command = [sys.executable, "page.py"]
-    return subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    return subprocess.run(
+        command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

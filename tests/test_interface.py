@@ -43,7 +43,9 @@ def interface():
         yield from describe(f"Report/{part.__name__}", part)
     (commands,) = (a for a in _cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
-        yield from (f"ulprit {command} {flag}" for a in parser._actions for flag in a.option_strings or [a.dest])
+        yield from (
+            f"ulprit {command} {flag}" for a in parser._actions for flag in a.option_strings or [a.dest]
+        )
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():

@@ -57,9 +57,7 @@ def blind_spots(allowances: list[Allowance], always_zero: Callable[[], bool]) ->
         elif 2 * allowance.unbounded > size:
             reason = "Rounding within the contract can change most of its elements without bound. " + _ADVICE
         elif not allowance.zeros.outside and _is_zero(allowance.truth, allowance):
-            weakness = (
-                "The answer is all zeros on these inputs, so a kernel that does nothing would pass too."
-            )
+            weakness = "The answer cannot be told from zero, so a kernel that does nothing would pass too."
         elif not allowance.zeros.outside:
             reason = "An output of all zeros would pass too: the budget is as large as the answer. " + _ADVICE
         elif not allowance.zeros.counted and np.isnan(allowance.truth).all():

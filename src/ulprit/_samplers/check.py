@@ -1,11 +1,7 @@
 """The check itself: which draws are made, and what the report says."""
 
-import contextlib
 import itertools
 import math
-import random
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +11,7 @@ from ulprit._results.report import Diagnosis, Report, deliver
 from ulprit._results.verdict import Verdict
 from ulprit._samplers import families
 from ulprit._samplers.trial import RepeatedDraws, Sampler, Trial
+from ulprit._seeding import seeded
 
 FALSE_ALARM_RATE = 1e-6
 # The counts are tested when these parts of the draws are in, so that a gross fault is reported at once.
@@ -55,24 +52,9 @@ def check_sampler(
     given, *others = itertools.islice(families.cases(distribution), None if harder else 1)
     cases = [given._replace(draws=int(draws or given.draws))]
     cases += [c._replace(draws=min(c.draws, int(draws or c.draws))) for c in others if c.name != given.name]
-    with _seeded(int(seed)):
+    with seeded(int(seed)):
         report = _run(sample, [Trial(case, FALSE_ALARM_RATE / len(cases) / len(_LOOKS)) for case in cases])
     return deliver(report, raise_exception)
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
-        random.seed(seed)
-        np.random.seed(seed)
-        if torch := sys.modules.get("torch"):
-            on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-            for generator in (torch.default_generator, *on_gpus):
-                stack.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(seed)
-        yield
 
 
 def _run(sample: Sampler, trials: list[Trial]) -> Report:
