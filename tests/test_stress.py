@@ -151,6 +151,15 @@ def test_a_quadratic_reference_is_not_grown_past_the_memory_bound():
     assert 257 <= max(longest) < 4000 and any("memory" in why for _, why in report.search.skipped)
 
 
+def test_a_size_that_is_an_exponent_is_not_grown():
+    def powers(dtype, log_n=6):
+        if log_n > 12:
+            pytest.fail("this would exhaust the memory")
+        return rows(dtype, 4, 2**log_n)
+
+    assert search(row_sum, row_sum, powers, without=["scales", "offsets"]).ok
+
+
 def test_numpy_kernels_get_numpy_arrays_in_every_layout():
     def arrays(dtype, m=4, n=16):
         return (np.random.randn(m, n).astype(dtype),)

@@ -4,5 +4,5 @@ Honest kernels differ from their reference as real fused kernels do: another sum
 rounding steps, another formula. Labels are model-labelled, from the default contract and the table of causes.
 
 There are three sets, each with its `CASES`: `core` and `more`, on which the rules are tuned, and `fresh`,
-which was written without sight of the rules and held out from tuning.
+which was written without sight of the rules. docs/figures.md gives the score that they had on it unseen.
 """

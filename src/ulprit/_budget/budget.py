@@ -214,10 +214,9 @@ class Budget:
         if ((allowance.detail(got)[0] > 1) & ~excused).sum() > excused.sum():
             return None
         return (
-            "The reference, rounded just as its own dtypes allow, is as far "
-            "off on these inputs: an intermediate "
-            "overflows, underflows or cancels. Widen it there (.float()) to "
-            "hold the kernel to the exact answer."
+            "The reference, rounded just as its own dtypes allow, is as far off on these inputs: an "
+            "intermediate overflows, underflows or cancels. Widen it there (.float()) to hold the kernel "
+            "to the exact answer."
         )
 
     def _export(self) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:

@@ -185,7 +185,7 @@ def offset_cancellation(case: Case) -> Diagnosis | None:
     offsets = {
         name: float(np.median(x))
         for name, x in arrays.items()
-        if x.size > 1 and abs(np.median(x)) > 2 * np.std(x)
+        if x.size > 1 and abs(np.median(x)) > np.std(x) / 2
     }
     for names in [[name] for name in offsets] + [list(offsets)] * (len(offsets) > 1):
         offset = offsets[names[0]]

@@ -86,6 +86,8 @@ class Bench:
             raise SkipError(f"the reference refuses it: {error!r}") from error
         if trial.family != "ordinary" and any(_undefined(truth) for truth in program.truth):
             raise SkipError("the reference is undefined on it")
+        if program.truth and not any(truth.numel() for truth in program.truth):
+            raise SkipError("the answer has no elements")
         budget = Budget._derive(program)
         try:
             judgement = run_kernel(self.kernel, budget, pictures)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 
 from ulprit._budget import editing
+from ulprit._shadow.inputs import arrays_of
 from ulprit._shadow.ops import Kind
 from ulprit._shadow.program import Program
 from ulprit._stress import layouts, values
 from ulprit._stress.bench import Bench, work_of
-from ulprit._stress.trial import Sizes, Trial
+from ulprit._stress.trial import Sizes, SkipError, Trial
 from ulprit._stress.values import Change
 
 FAMILIES = (
@@ -62,11 +63,10 @@ def fixed_trials(bench: Bench, program: Program, sizes: Sizes) -> list[Trial]:
     work = _work(bench, sizes)
     for name, size in sizes.items():
         # Growing a size may cost as much as its square.
+        most = 0 if _explodes(bench, sizes, name) else _MOST_WORK
         near = [n for n in dict.fromkeys((size + 1, size - 1, *_SIZES)) if 0 < n != size]
         trials += [
-            Trial(sizes | {name: n}, "sizes")
-            for n in near
-            if (n <= size + 1 or work * (n / size) ** 2 <= _MOST_WORK)
+            Trial(sizes | {name: n}, "sizes") for n in near if n <= size + 1 or work * (n / size) ** 2 <= most
         ]
     if len(sizes) > 1:
         trials += [Trial(dict.fromkeys(sizes, n), "sizes") for n in (5, 1)]
@@ -80,6 +80,9 @@ def long_trials(bench: Bench, sizes: Sizes) -> Iterator[tuple[Trial, bool]]:
     """Each size in turn grows as far as its measured cost allows. The flag says whether it does."""
     varied = tuple(bench.generator.varied)
     for name in sizes:
+        if _explodes(bench, sizes, name):
+            yield Trial(sizes | {name: _LENGTHS[0]}, "lengths"), False
+            continue
         small = {other: min(size, _BESIDE_LONG) for other, size in sizes.items()}
         start = next((s for s in (small, sizes) if _work(bench, s | {name: _LENGTHS[0] // 2})), sizes)
         before, work, power = _LENGTHS[0] // 2, bench.last_work, 2.0
@@ -96,6 +99,16 @@ def long_trials(bench: Bench, sizes: Sizes) -> Iterator[tuple[Trial, bool]]:
             if varied and length in _LENGTHS[2::2]:
                 for kind, amount in ("offset", 2), ("constant", 1):
                     yield Trial(trial.sizes, "lengths", Change(kind, amount, varied)), True
+
+
+def _explodes(bench: Bench, sizes: Sizes, name: str) -> bool:
+    """Whether a size is an exponent, such as the log of a length: one more doubles the arguments."""
+    try:
+        calls = [bench.generator.make(Trial(sizes | {name: sizes[name] + step})) for step in (0, 1, 2)]
+    except SkipError:
+        return False
+    counts = [max((math.prod(a.shape) for a in arrays_of(call).values()), default=0) for call in calls]
+    return 0 < 4 * counts[0] <= 2 * counts[1] <= counts[2] and counts[1] ** 2 <= counts[0] * counts[2]
 
 
 def _work(bench: Bench, sizes: Sizes) -> int:
