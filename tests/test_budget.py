@@ -229,3 +229,11 @@ def test_another_formula_passes_where_the_reference_is_exact_by_luck():
     a, b = randn(512, 512, dtype=torch.float32), randn(512, 512, 1, dtype=torch.float32)[..., 0]
     assert check(lambda a, b: 0.75 * a + 0.25 * b, lambda a, b: a + (b - a) * 0.25, a, b).ok
     assert not check(lambda a, b: 0.75 * a + 0.25001 * b, lambda a, b: a + (b - a) * 0.25, a, b).ok
+
+
+def test_arithmetic_on_whole_numbers_does_not_blur_a_code():
+    def codes(x):
+        return ((x.float() / 0.3).round().clamp(-8, 7) + 8).to(torch.uint8)
+
+    x = randn(64, 64)
+    assert ulprit.budget(codes, (x,)).judge(codes(x) - 1).outputs[0].outside > 0.99 * x.numel()

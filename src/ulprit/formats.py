@@ -165,7 +165,8 @@ class Format:
     def ulp(self, values: ArrayLike) -> _Floats:
         """The gap between this format's values at each magnitude, as if it had no upper limit."""
         size = np.abs(_reals(values))
-        exponent = np.frexp(np.maximum(size, self.smallest_normal))[1]
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            exponent = np.frexp(np.maximum(size, self.smallest_normal))[1]
         gap = np.ldexp(1.0, exponent - self.precision) if self.is_float else 1.0
         return np.where(np.isfinite(size), gap, np.nan)
 

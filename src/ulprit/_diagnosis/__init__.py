@@ -52,11 +52,13 @@ def _causes(case: Case) -> list[Diagnosis]:
     if noisy and smooth and (found := accumulator.by_contract(case)) and not leak:
         return [found]
     if smooth:
+        # A factor is the cause by definition; the op or constant behind it is named beside it.
+        formulas = Contest(case)
         contest.enter(formula.scale(case))
-        contest.enter(formula.omissions(case))
-        contest.enter(formula.constants(case))
-    if contest.winners:
-        return contest.winners
+        formulas.enter(formula.omissions(case))
+        formulas.enter(formula.constants(case))
+        if winners := contest.winners + formulas.winners:
+            return winners
     found = leak
     if noisy and not smooth:
         found = found or contest.partial or accumulator.by_contract(case)

@@ -93,9 +93,7 @@ def omissions(case: Case) -> Iterator[Hypothesis]:
         elif node.name == "clamp" and case.allowance.format.bits <= 8:
             cause, fix = Cause.OVERFLOW, "clamp to the output's range before the cast."
         evidence = f"leaving {node.name} out of the reference reproduces the kernel's output."
-        yield Hypothesis(
-            Diagnosis(cause=cause, evidence=evidence, fix=fix, location=node.location), result, 0.4
-        )
+        yield Hypothesis(Diagnosis(cause=cause, evidence=evidence, fix=fix, location=node.location), result)
 
 
 def constants(case: Case) -> Iterator[Hypothesis]:
@@ -121,7 +119,7 @@ def constants(case: Case) -> Iterator[Hypothesis]:
                 fix="use the reference's constant.",
                 location=site[0].location,
             )
-            yield Hypothesis(diagnosis, prediction, 0.6)
+            yield Hypothesis(diagnosis, prediction, 0.1)
 
 
 def _is_staircase(case: Case) -> bool:

@@ -16,7 +16,7 @@ _LEFT_OVER = 0.1
 # Rounding errors are as good as random, so a prediction that removes this much of many did not guess them.
 _PARTLY, _MANY = 0.6, 32
 # A hypothesis whose energy is this near the best one's is named too.
-_RIVAL = 0.31
+_RIVAL = 0.25
 
 
 class Hypothesis(NamedTuple):

@@ -59,6 +59,8 @@ class Facts:
     library: bool = False
     spreads: list[Spread] = field(default_factory=list)
     ties: bool = False
+    everywhere: bool = False
+    """Whether results that fit err too: if others do not fit, these are exact only by luck."""
     anchors: dict[str, Tensor] = field(default_factory=dict)
     """The exact arguments of a node that decides something."""
     results: list[Tensor] | None = None
@@ -97,6 +99,8 @@ class Survey:
             facts.operands = dict(self._operands(node, arguments))
             facts.library = node.kind is Kind.LIBRARY and not _exact_power(node, arguments, results[0])
             facts.ties = node.kind is Kind.SELECT and (inherits or selection.has_ties(node, arguments))
+        if node.kind is Kind.ARITHMETIC and node.outputs[0].format is FLOAT32:
+            facts.everywhere = self._inexact(node, results)
         if node.outputs:
             facts.spreads = self._spreads(node, arguments, results)
         shaken = node.estimated or (facts.library and node.name in ops.SENSITIVE)

@@ -164,7 +164,5 @@ class Noise:
             deciding = _stretch(result, facts.anchors["self"].double(), _STRETCH) if facts.anchors else result
             return rounding.quantize(deciding, ref.format) if rng.random() < _QUANTIZED else result
         width = _STOCHASTIC_WIDTH if contract.stochastic_rounding else 1.0
-        # Where this op is exact only by luck, a kernel with another formula is not.
-        always = node.kind is Kind.ARITHMETIC and ref.format is FLOAT32
-        low = tiny(ref.format, contract)
+        low, always = tiny(ref.format, contract), facts.everywhere
         return rounding.perturb(result, ref.format, rng, tiny=low, width=width, always=always, in_place=fresh)
