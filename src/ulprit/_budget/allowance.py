@@ -34,6 +34,10 @@ _DOUBLE_ROUNDING = 2.0**-23
 _NEAR_BOTTOM = 2.0**-116
 
 
+# Enough elements to tell a large output's size in standard errors.
+_SAMPLE = 1 << 16
+
+
 class Measure(NamedTuple):
     outside: int
     counted: int
@@ -162,6 +166,9 @@ class Allowance:
     @cached_property
     def zeros(self) -> Measure:
         """How an output of zeros fares, which also gives the truth's size in standard errors."""
+        step = len(self.truth) // _SAMPLE | 1
+        if step > 1 and (sample := self.part(slice(None, None, step)).constant(0.0)).outside:
+            return sample
         return self.constant(0.0)
 
     @property

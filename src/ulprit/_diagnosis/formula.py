@@ -163,7 +163,9 @@ def roughness(case: Case) -> float | None:
         return float(np.median(change / np.abs(case.errors[telling])))
     # Faint errors are mixed with honest noise, of energy 1 at most, which does not come back.
     before = float(np.mean(case.errors**2))
-    return 1 - float(np.mean(again * case.errors)) / max(before - 1, before / 20)
+    changed = 1 - float(np.mean(again * case.errors)) / max(before - 1, before / 20)
+    # This estimate is too coarse to tell a little from none.
+    return changed if changed >= ROUGH else 0.0
 
 
 def other_formula() -> Diagnosis:

@@ -21,6 +21,7 @@ NEAR_BOTTOM = 2.0**-116
 _SCALARS = ("self", "other", "min", "max", "min_val", "max_val", "threshold", "exponent")
 _COPYING = (Kind.MOVE, Kind.CAST, Kind.BITS, Kind.EMPTY, Kind.ESCAPE)
 _DECIDING = (Kind.KINK, Kind.JUMP, Kind.SELECT, Kind.BITS)
+_HALVES = (torch.float16, torch.bfloat16)
 _POWERS_OF_TWO = formats.get("float8_e8m0fnu")
 # A complex product rounds three times, at the size of the whole number and not of each part.
 _COMPLEX_ROUNDOFFS = {Kind.ARITHMETIC: 0.6, Kind.LIBRARY: 3.0}
@@ -69,6 +70,15 @@ class Facts:
     noisy: bool = False
 
 
+def _swamped(nodes: list[Node]) -> set[Slot]:
+    """The float32 slots that are only narrowed to 16 bits, a rounding thousands of times their own."""
+    narrowed, used = set[Slot](), set[Slot]()
+    for node in nodes:
+        narrows = node.kind is Kind.CAST and not node.last and node.outputs[0].dtype in _HALVES
+        (narrowed if narrows else used).update(ref.slot for ref in node.inputs)
+    return {slot for slot in narrowed - used if slot.dtype == torch.float32 and not slot.mutable}
+
+
 class Survey:
     """The policy of the exact run. `nodes` is the whole tape, or None if it is being written."""
 
@@ -78,6 +88,7 @@ class Survey:
         self.dirty: set[Slot] = set()
         """The slots that differ from run to run."""
         self._live = nodes is None
+        self.swamped = _swamped(nodes or [])
         self._additions = Additions(formats.get(contract.accumulator).unit_roundoff, nodes)
         halves = [format for format in input_formats if format.bits == 16]
         self._product_format = min(halves, key=lambda format: format.precision, default=None)

@@ -155,7 +155,11 @@ class Noise:
             fresh = True
             if ref.format is FLOAT32:
                 return result
-        if node.last or not node.rounds:
+        if (
+            node.last
+            or not node.rounds
+            or (node.kind is Kind.ARITHMETIC and ref.slot in self._survey.swamped)
+        ):
             return result
         if ref.slot in self._results and not ref.slot.mutable:
             self.unrounded.append((node, ref, result))
