@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ulprit import _arrays, _native
 from ulprit._arrays import Array
 from ulprit._contract import Contract
+from ulprit._shadow.model import NEAR_BOTTOM
 from ulprit.formats import Format
 
 Floats = NDArray[np.float64]
@@ -30,8 +31,6 @@ _ULPS, _STRICT_ULPS = 1.5, 0.5
 _CLIP = 2 * SIGMAS
 # A narrow result is computed in float32 first, and so is rounded twice.
 _DOUBLE_ROUNDING = 2.0**-23
-# As in the noise model: 1,024 times float32's smallest normal value.
-_NEAR_BOTTOM = 2.0**-116
 
 
 # Enough elements to tell a large output's size in standard errors.
@@ -102,7 +101,7 @@ class Allowance:
             format.smallest_subnormal,
             format.max,
             max(
-                _NEAR_BOTTOM * (self.noisy or format.bits > 8),
+                NEAR_BOTTOM * (self.noisy or format.bits > 8),
                 format.smallest_normal * contract.flush_subnormals,
             ),
             SIGMAS,

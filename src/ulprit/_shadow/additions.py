@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 from ulprit._shadow.ops import Kind
-from ulprit._shadow.sums import RANDOM_WALK
+from ulprit._shadow.sums import FLOAT32_ROUNDOFF, RANDOM_WALK
 from ulprit._shadow.tape import Arguments, Node, Ref, Slot
 
 _ADDITIONS = ("add", "sub", "rsub")
 # The root mean square error of one rounding, as a share of u |value|.
 _ONE_ROUNDING = 0.43
-_FLOAT32_ROUNDOFF = 2.0**-24
 # The usual erf (Abramowitz and Stegun 7.1.26) is off by up to 1.5e-7 before its own roundings, and
 # tanh as 2 sigmoid(2x) - 1 by a rounding or two at 1.
 _SIGMOID_ERRORS = {"erf": 1e-7, "tanh": 5e-8}
@@ -84,6 +83,6 @@ class Additions:
             count = arguments["self"].numel() / max(result.numel(), 1)
             self._centres[slot] = RANDOM_WALK * self._roundoff * count**0.5
         elif node.name in ("amax", "max"):
-            self._centres[slot] = _FLOAT32_ROUNDOFF
+            self._centres[slot] = FLOAT32_ROUNDOFF
         elif first.slot in self._centres and len(node.inputs) == 1 and node.name in ("cast", "mul", "div"):
             self._centres[slot] = self._centres[first.slot]

@@ -45,7 +45,7 @@ _ACROSS_THE_BATCH = frozenset(
 _TERMS = ("grad_output", "source", "src", "values")
 # Neighbouring results of a scan share most of their error.
 _SCAN_SHARED = 0.7
-_FLOAT32_ROUNDOFF = 2.0**-24
+FLOAT32_ROUNDOFF = 2.0**-24
 
 
 class Spread(NamedTuple):
@@ -235,7 +235,7 @@ def spreads(
         dims, size = arguments["dim"], result.abs()
         count = math.prod(max(result.shape[d], arguments["self"].shape[d]) for d in dims)
         norm = size.square().mean(dims, keepdim=True).sqrt()
-        return [Spread(_walk(u, count, size, norm) + 2 * _FLOAT32_ROUNDOFF * (size + norm))]
+        return [Spread(_walk(u, count, size, norm) + 2 * FLOAT32_ROUNDOFF * (size + norm))]
     if node.kind is Kind.OPAQUE:
         return [_opaque(arguments, r, u) for r in results]
     return []
