@@ -9,7 +9,9 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from ulprit import formats as formats
     from ulprit import safe as safe
+    from ulprit._audit import Audit as Audit
     from ulprit._audit import audit as audit
+    from ulprit._audit.results import Finding as Finding
     from ulprit._budget import Budget as Budget
     from ulprit._check import budget as budget
     from ulprit._check import check as check
@@ -19,10 +21,12 @@ if _typing.TYPE_CHECKING:
     from ulprit._compare import compare as compare
     from ulprit._contract import Contract as Contract
     from ulprit._errors import UsageError as UsageError
+    from ulprit._goldens import Review as Review
     from ulprit._goldens import review_golden as review_golden
     from ulprit._probe import Arithmetic as Arithmetic
     from ulprit._probe import probe as probe
     from ulprit._registry import register_op as register_op
+    from ulprit._registry.op import Op as Op
     from ulprit._results.report import CheckError as CheckError
     from ulprit._results.report import Report as Report
     from ulprit._samplers import check_sampler as check_sampler
@@ -31,12 +35,16 @@ if _typing.TYPE_CHECKING:
 
 _HOMES = {
     "Arithmetic": "_probe",
+    "Audit": "_audit",
     "Budget": "_budget",
     "CheckError": "_results.report",
     "Comparison": "_compare",
     "Contract": "_contract",
     "DEFAULT_TOLERANCES": "_tolerances",
+    "Finding": "_audit.results",
+    "Op": "_registry.op",
     "Report": "_results.report",
+    "Review": "_goldens",
     "UsageError": "_errors",
     "VacuousComparisonWarning": "_compare",
     "assert_close": "_compare",
