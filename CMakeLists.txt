@@ -5,12 +5,13 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 find_package(Threads REQUIRED)
 option(ULPRIT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 set(ULPRIT_OUTPUT "" CACHE PATH "Where to put the modules; for development builds")
-file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS native/*/*.cpp)
 
 # The same sources make one module per instruction set. Separate modules cannot share an inline
 # function, so no AVX2 instruction can leak into the portable one.
 function(add_core name)
   python_add_library(${name} MODULE WITH_SOABI USE_SABI 3.11 ${sources})
+  target_include_directories(${name} PRIVATE native)
   target_compile_features(${name} PRIVATE cxx_std_17)
   target_compile_definitions(${name} PRIVATE ULPRIT_MODULE=${name})
   target_compile_options(${name} PRIVATE

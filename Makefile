@@ -22,7 +22,7 @@ sanitize: $(VENV)/built $(VENV)/tools
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/built: pyproject.toml CMakeLists.txt constraints-dev.txt $(wildcard native/*) | $(BIN)/python
+$(VENV)/built: pyproject.toml CMakeLists.txt constraints-dev.txt $(wildcard native/*/*) | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints-dev.txt -e '.[torch]'
 	touch $@
 

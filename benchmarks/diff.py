@@ -18,8 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ulprit import _arrays, formats
+from ulprit import formats
 from ulprit._readers import safetensors_files
+from ulprit._values import arrays
 
 TENSOR_BYTES = 32 << 20
 RATIO_TARGET = 2
@@ -38,7 +39,7 @@ def write(folder, dtype, size):
     for name, values in zip(["first", *CASES], [x, x, noisy, x[::-1]], strict=True):
         path = folder / f"{dtype} {size} {name}.safetensors"
         if not path.exists():
-            array = _arrays.Array(np.resize(format._encode(values), count).reshape(-1, 4096), format)
+            array = arrays.Array(np.resize(format._encode(values), count).reshape(-1, 4096), format)
             tensors = {f"layer.{i}": array for i in range(max(1, size // TENSOR_BYTES))}
             safetensors_files.write(path, tensors, kind="benchmark", metadata={})
         yield path

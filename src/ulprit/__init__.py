@@ -10,8 +10,8 @@ if _typing.TYPE_CHECKING:
     from ulprit import formats as formats
     from ulprit import safe as safe
     from ulprit._audit import Audit as Audit
+    from ulprit._audit import Finding as Finding
     from ulprit._audit import audit as audit
-    from ulprit._audit.results import Finding as Finding
     from ulprit._budget import Budget as Budget
     from ulprit._check import budget as budget
     from ulprit._check import check as check
@@ -25,8 +25,8 @@ if _typing.TYPE_CHECKING:
     from ulprit._goldens import review_golden as review_golden
     from ulprit._probe import Arithmetic as Arithmetic
     from ulprit._probe import probe as probe
+    from ulprit._registry import Op as Op
     from ulprit._registry import register_op as register_op
-    from ulprit._registry.op import Op as Op
     from ulprit._results.report import CheckError as CheckError
     from ulprit._results.report import Report as Report
     from ulprit._samplers import check_sampler as check_sampler
@@ -41,8 +41,8 @@ _HOMES = {
     "Comparison": "_compare",
     "Contract": "_contract",
     "DEFAULT_TOLERANCES": "_tolerances",
-    "Finding": "_audit.results",
-    "Op": "_registry.op",
+    "Finding": "_audit",
+    "Op": "_registry",
     "Report": "_results.report",
     "Review": "_goldens",
     "UsageError": "_errors",

@@ -6,9 +6,9 @@ import torch
 from audit_support import randn
 
 from ulprit import formats
+from ulprit._aten import watch
 from ulprit._audit import scans
 from ulprit._audit.step import Step
-from ulprit._shadow import watch
 
 aten = torch.ops.aten
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e5m2]

@@ -13,7 +13,7 @@ import torch.distributed as distributed
 from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 
 import ulprit
-from ulprit import _arrays
+from ulprit._values import arrays
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::ulprit.VacuousComparisonWarning"),
@@ -52,7 +52,7 @@ def test_values_agree_wherever_pytorch_is_right(name):
         expected = oracle.random_values(rng, name, 60, wild=factor in (0, 100))
         actual = oracle.near_the_bound(rng, expected, name, atol * factor, rtol * factor)
         actual[:5] = expected[5:10]
-        tensors = zip(_arrays.to_torch(actual)[:, None], _arrays.to_torch(expected)[:, None], strict=True)
+        tensors = zip(arrays.to_torch(actual)[:, None], arrays.to_torch(expected)[:, None], strict=True)
         for a, e, pair in zip(map(oracle.exact, actual), map(oracle.exact, expected), tensors, strict=True):
             seen.append(verdict(ours, *pair))
             assert (seen[-1] == "pass") == oracle.is_close(a, e, atol, rtol)

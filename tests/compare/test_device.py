@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ulprit
-from ulprit import _arrays
 from ulprit._compare import device
+from ulprit._values import arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::ulprit.VacuousComparisonWarning")
 NAMES = [name for name in oracle.DTYPES if hasattr(torch, name) and not name.endswith("int4")]
@@ -18,17 +18,17 @@ CHUNK = 64
 @pytest.fixture
 def fetched(monkeypatch):
     """Treats CPU tensors as a device's. Gives the sizes of those that are brought to the host."""
-    sizes, borrow = [], _arrays.borrow
+    sizes, borrow = [], arrays.borrow
     monkeypatch.setattr(device, "on_host", lambda tensor: False)
     monkeypatch.setattr(device, "CHUNK", CHUNK)
     monkeypatch.setattr(
-        _arrays, "borrow", lambda tensor, *rest: sizes.append(tensor.numel()) or borrow(tensor, *rest)
+        arrays, "borrow", lambda tensor, *rest: sizes.append(tensor.numel()) or borrow(tensor, *rest)
     )
     return sizes
 
 
 def verify(case, fetched):
-    actual, expected = _arrays.to_torch(case.actual), _arrays.to_torch(case.expected)
+    actual, expected = arrays.to_torch(case.actual), arrays.to_torch(case.expected)
     if actual.ndim > 1:
         actual = actual.mT.contiguous().mT
     fetched.clear()

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import ulprit
-from ulprit import _arrays, formats
+from ulprit import formats
+from ulprit._values import arrays
 
 pytestmark = [
     pytest.mark.usefixtures("native_core"),
@@ -146,7 +147,7 @@ def test_packed_fp4_is_compared_value_by_value():
     for shape in [(), (1,), (5, 1), (3, 1500), (4, 3, 7), (2100,)]:
         codes = np.asarray(rng.integers(0, 256, (2, *shape), np.uint8))
         packed = [
-            _arrays.Array(oracle.scatter(rng, codes[i, ...]), formats.get("float4_e2m1fn_x2")) for i in (0, 1)
+            arrays.Array(oracle.scatter(rng, codes[i, ...]), formats.get("float4_e2m1fn_x2")) for i in (0, 1)
         ]
         nibbles = (
             np.stack([codes & 15, codes >> 4], -1).reshape(2, *shape[:-1], -1).view(ml_dtypes.float4_e2m1fn)

@@ -12,10 +12,10 @@ import torch
 from drift_support import drift, marked, record, write
 
 from ulprit import _cli
+from ulprit._aten import trace
 from ulprit._drift import interpreters, runs
 from ulprit._drift.expressions import to_tensor
 from ulprit._readers import safetensors_files
-from ulprit._shadow import trace
 
 STORED = Path(__file__).parents[1] / "data" / "drift"
 

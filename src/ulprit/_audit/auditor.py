@@ -11,6 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ulprit._aten import ops, watch
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments, each, substitute
+from ulprit._aten.sites import Site, Sites
 from ulprit._audit import draws, judge, scans
 from ulprit._audit.ledger import Ledger
 from ulprit._audit.specials import Specials
@@ -19,10 +23,6 @@ from ulprit._audit.updates import UPDATES, Updates
 from ulprit._audit.zeros import Zeros
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
-from ulprit._shadow import ops, watch
-from ulprit._shadow.ops import Kind
-from ulprit._shadow.sites import Site, Sites
-from ulprit._shadow.tape import Arguments, each, substitute
 
 # They hand on memory, or fill it with bits that mean nothing yet.
 _IDLE = names("""

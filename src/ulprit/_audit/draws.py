@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ulprit._aten.schemas import Arguments
+from ulprit._aten.sites import Site
+from ulprit._aten.watch import Op
 from ulprit._audit import scans
 from ulprit._audit.ledger import Harm, Ledger, Story
 from ulprit._audit.step import Step, format_of, names
 from ulprit._audit.zeros import Zeros
 from ulprit._results.verdict import Cause
-from ulprit._shadow.sites import Site
-from ulprit._shadow.tape import Arguments
-from ulprit._shadow.watch import Op
 
 _WHOLE_NUMBERS = names("randint randint_like randperm random")
 _REDRAW = "draw in float32, and narrow only the result of what is computed from the draws."

@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 from ulprit import _check
+from ulprit._aten import ops
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import each, substitute
+from ulprit._aten.sites import Line, Site
 from ulprit._audit import scans
 from ulprit._audit.ledger import Harm, Ledger, Story
 from ulprit._audit.results import Example
@@ -18,10 +22,6 @@ from ulprit._budget import Budget
 from ulprit._contract import Contract
 from ulprit._results.report import Report
 from ulprit._results.verdict import Cause, Verdict
-from ulprit._shadow import ops
-from ulprit._shadow.ops import Kind
-from ulprit._shadow.sites import Line, Site
-from ulprit._shadow.tape import each, substitute
 
 # A budget takes 16 or more float64 runs, so it is derived for a part of this many elements around the worst.
 _WINDOW = 1 << 16

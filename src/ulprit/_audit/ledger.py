@@ -8,11 +8,11 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ulprit import formats
+from ulprit._aten.sites import Site
 from ulprit._audit.results import Example, Finding, Headroom, Unjudged
 from ulprit._audit.scans import Census
 from ulprit._audit.step import Step, format_of
 from ulprit._results.verdict import Cause
-from ulprit._shadow.sites import Site
 
 _NARROW = ("float16", "float8_e4m3fn", "float8_e5m2")
 

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ulprit import _arrays, _native, formats
+from ulprit import _native, formats
+from ulprit._aten import ops
+from ulprit._aten.ops import Kind
 from ulprit._audit.step import CASTS, SOFTMAXES, Step, format_of
-from ulprit._shadow import ops
-from ulprit._shadow.model import NEAR_BOTTOM
-from ulprit._shadow.ops import Kind
+from ulprit._error_model.survey import NEAR_BOTTOM
+from ulprit._values import arrays
 from ulprit.formats import Format
 
 FLOAT32, FLOAT16, FP8 = map(formats.get, ("float32", "float16", "float8_e4m3fn"))
@@ -73,7 +74,7 @@ def overflow_limit(format: Format) -> float:
 
 @functools.cache
 def _reading(dtype: torch.dtype) -> tuple[Any, ...]:
-    format, is_complex = _arrays.describe(dtype)
+    format, is_complex = arrays.describe(dtype)
     limits = mask_floor(format), FP8.smallest_subnormal / 2, FLOAT16.smallest_subnormal / 2
     return format.itemsize, is_complex, _native.codec(format), limits
 
@@ -82,7 +83,7 @@ def census(tensor: Tensor) -> Census:
     itemsize, is_complex, codec, limits = _reading(tensor.dtype)
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).contiguous()
-    figures = _native.core.census(_arrays.borrow(tensor, itemsize, is_complex), codec, *limits)
+    figures = _native.core.census(arrays.borrow(tensor, itemsize, is_complex), codec, *limits)
     return Census._make((*figures, tensor.numel() << is_complex))
 
 
@@ -133,7 +134,7 @@ def screen(got: Tensor, exact: Tensor, allowed: tuple[float, float, float]) -> S
     format, (itemsize, is_complex, codec, _) = format_of(got), _reading(got.dtype)
     row = exact.shape[-1] if exact.ndim and exact.shape[-1] >= _SHORT_ROW else exact.numel()
     figures = _native.core.screen(
-        _arrays.borrow(got.contiguous(), itemsize, is_complex),
+        arrays.borrow(got.contiguous(), itemsize, is_complex),
         codec,
         exact.contiguous().numpy(),
         row,

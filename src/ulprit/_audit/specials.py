@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ulprit._aten.sites import Site
+from ulprit._aten.watch import ByStorage
 from ulprit._audit import scans
 from ulprit._audit.ledger import Group, Harm, Ledger, Story
 from ulprit._audit.results import Example
@@ -19,8 +21,6 @@ from ulprit._audit.scans import Census
 from ulprit._audit.step import Step, format_of, names
 from ulprit._audit.zeros import Zeros
 from ulprit._results.verdict import Cause
-from ulprit._shadow.sites import Site
-from ulprit._shadow.watch import ByStorage
 
 # These choose other values in place of the special ones, which makes any of them harmless.
 _SELECTING = names("where masked_fill index_put _index_put_impl index masked_select fill tril triu")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulprit import _arrays
+from ulprit._aten.schemas import Arguments, each, substitute
+from ulprit._aten.watch import Op
 from ulprit._audit.results import Example
-from ulprit._shadow.tape import Arguments, each, substitute
-from ulprit._shadow.watch import Op
+from ulprit._values import arrays
 from ulprit.formats import Format
 
 
@@ -40,7 +40,7 @@ _ALONG_DIM = SOFTMAXES | {"_softmax_backward_data", "_log_softmax_backward_data"
 
 
 def format_of(tensor: Tensor) -> Format:
-    return _arrays.describe(tensor.dtype)[0]
+    return arrays.describe(tensor.dtype)[0]
 
 
 def widen(value: Any) -> Any:

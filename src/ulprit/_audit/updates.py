@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
+from ulprit._aten import watch
+from ulprit._aten.sites import Line, Site
 from ulprit._audit import scans
 from ulprit._audit.ledger import Group, Harm, Ledger, Story
 from ulprit._audit.step import FUSED_OPTIMIZERS, Step, format_of, names
 from ulprit._audit.zeros import EPS_LIMIT
 from ulprit._results.verdict import Cause
-from ulprit._shadow import watch
-from ulprit._shadow.sites import Line, Site
 
 UPDATES = names("add sub addcmul addcdiv lerp mul") | FUSED_OPTIMIZERS
 # A value that one line has added to this often is a running sum, and no longer one long formula.

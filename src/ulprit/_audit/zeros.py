@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ulprit._aten.schemas import each, substitute
+from ulprit._aten.sites import Site
+from ulprit._aten.watch import ByStorage
 from ulprit._audit import scans
 from ulprit._audit.ledger import Group, Harm, Ledger, Story
 from ulprit._audit.step import CASTS, Step, format_of, names, widen
 from ulprit._results.verdict import Cause
-from ulprit._shadow.sites import Site
-from ulprit._shadow.tape import each, substitute
-from ulprit._shadow.watch import ByStorage
 
 # Stands in for a flushed value: below every float32, and its fifth power is still a float64.
 _TINY = 1e-60

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit import _arrays, _native
-from ulprit._arrays import Array
+from ulprit import _native
 from ulprit._contract import Contract
-from ulprit._shadow.model import NEAR_BOTTOM
+from ulprit._error_model.survey import NEAR_BOTTOM
+from ulprit._values import arrays
+from ulprit._values.arrays import Array
 from ulprit.formats import Format
 
 Floats = NDArray[np.float64]
@@ -53,7 +54,7 @@ class Limits(NamedTuple):
 
 
 def as_bits(values: Floats) -> Array:
-    return _arrays.as_array(values)
+    return arrays.as_array(values)
 
 
 @dataclass(frozen=True, eq=False)

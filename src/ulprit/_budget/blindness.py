@@ -7,8 +7,8 @@ import torch
 
 from ulprit._budget.allowance import Allowance, Floats
 from ulprit._budget.estimate import flat
-from ulprit._shadow.program import Program, exactly
-from ulprit._shadow.tape import UnfollowableError, is_real
+from ulprit._error_model.program import Program, exactly
+from ulprit._tape.nodes import UnfollowableError, is_real
 
 # Float64's own rounding is 2^-29 of float32's, so a truth this far inside its standard error is zero.
 _ZERO = 2.0**-16

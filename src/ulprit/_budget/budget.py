@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from ulprit import _arrays
-from ulprit._arrays import Array
 from ulprit._budget import blindness, estimate, findings, storage
 from ulprit._budget.allowance import Allowance, Measure, as_bits
 from ulprit._budget.expected import Expected, MismatchError, pair_outputs
+from ulprit._error_model.program import Program, as_written
 from ulprit._results import text
 from ulprit._results.report import Output, Report
 from ulprit._results.verdict import Verdict, worst
-from ulprit._shadow.inputs import arrays_of, as_call
-from ulprit._shadow.program import Program, as_written
-from ulprit._shadow.tape import UnfollowableError
+from ulprit._tape.nodes import UnfollowableError
+from ulprit._values import arrays as _arrays
+from ulprit._values.arrays import Array
+from ulprit._values.calls import arrays_of, as_call
 
 # An error this many times its allowance is beyond what 16 runs can have misjudged, unless a decision flips.
 _GROSS = 16.0

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ulprit import _arrays, _native
+from ulprit import _native
 from ulprit._budget.allowance import BIAS, DEVIATIONS, RMS, Allowance, Floats, Limits, Measure, as_bits
 from ulprit._contract import Contract
-from ulprit._shadow import rounding
-from ulprit._shadow.program import Program
+from ulprit._error_model.program import Program
+from ulprit._tape import rounding
+from ulprit._values import arrays
 from ulprit.formats import Format
 
 # Runs by the end of each stage. Work, not time, decides the first, so that a verdict can be repeated.
@@ -36,7 +37,7 @@ class _Spread:
     """The running figures of one output. Its size does not depend on the number of runs."""
 
     def __init__(self, truth: Tensor, own: Tensor, contract: Contract) -> None:
-        self.format, self._contract = _arrays.describe(own.dtype)[0], contract
+        self.format, self._contract = arrays.describe(own.dtype)[0], contract
         self.truth = flat(truth, self.format)
         self._squares = np.zeros(len(self.truth))
         self._sampled = slice(None, None, len(self.truth) // _SAMPLE | 1)
@@ -45,11 +46,11 @@ class _Spread:
         self._other = self.truth.copy() if discrete else None
         self._many = np.zeros(len(self.truth) if discrete else 0, bool)
         self._whole = (
-            _arrays.as_array(truth).bits.reshape(-1).copy() if discrete and self.format.bits == 64 else None
+            arrays.as_array(truth).bits.reshape(-1).copy() if discrete and self.format.bits == 64 else None
         )
         if not discrete and np.isnan(self.truth.sum()):
             # NaN in float64 but not in the reference's own run: unwritten memory, or 0 / 0 by a hair.
-            self._squares[np.isnan(self.truth) & ~np.isnan(_arrays.as_array(own).values().reshape(-1))] = (
+            self._squares[np.isnan(self.truth) & ~np.isnan(arrays.as_array(own).values().reshape(-1))] = (
                 math.inf
             )
 

@@ -5,11 +5,11 @@ import math
 
 import numpy as np
 
-from ulprit._arrays import Array
 from ulprit._budget.allowance import Allowance, Floats, Measure, as_bits
 from ulprit._budget.expected import Expected
 from ulprit._results.report import Element, Output
 from ulprit._results.verdict import Verdict
+from ulprit._values.arrays import Array
 
 _TILES = (32, 64)
 _ULP_EDGES = (0.5, 1, 2, 4, 16, 256)

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from ulprit import _arrays, _trees
 from ulprit._budget.budget import Budget, Judgement
+from ulprit._error_model.program import keeping_random_state, same_bits
 from ulprit._results.report import Report
 from ulprit._results.verdict import Verdict
-from ulprit._shadow.inputs import Call, Inputs, arrays_of
-from ulprit._shadow.program import keeping_random_state, same_bits
+from ulprit._values import arrays, trees
+from ulprit._values.calls import Call, Inputs, arrays_of
 
 
 @contextlib.contextmanager
@@ -31,7 +31,7 @@ def _keeping_buffers(values: list[Any]) -> Iterator[None]:
 
 def call_kernel(kernel: Callable[..., Any], call: Call) -> Any:
     owner = inspect.unwrap(kernel)
-    values = [getattr(owner, "__self__", owner), *(value for _, value in _trees.leaves(call))]
+    values = [getattr(owner, "__self__", owner), *(value for _, value in trees.leaves(call))]
     with keeping_random_state(values), _keeping_buffers(values):
         return kernel(*call[0], **call[1])
 
@@ -47,7 +47,7 @@ def run_kernel(
     output, after = call_kernel(kernel, call), arrays_of(call)
     allowed = {item.name for item in budget._expected}
     for name, before in arrays_of(inputs.call).items():
-        if _arrays.is_jax(before):
+        if arrays.is_jax(before):
             # It cannot be changed, but may have been donated.
             continue
         if name not in allowed and not same_bits(after.get(name, 0), before):

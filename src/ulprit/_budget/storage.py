@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit import _arrays
 from ulprit._budget.allowance import Allowance, Limits
 from ulprit._budget.expected import Expected
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
 from ulprit._results.verdict import Verdict
+from ulprit._values import arrays as _arrays
 
 _ARRAYS = {"truth": np.float64, "sigma": np.float64, "other": np.float64, "whole": np.uint64}
 

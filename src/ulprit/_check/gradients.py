@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ulprit import _arrays, _trees
 from ulprit._errors import UsageError
-from ulprit._shadow.inputs import arrays_of
+from ulprit._values import arrays, trees
+from ulprit._values.calls import arrays_of
 
 
 def _differentiable(value: Any) -> bool:
@@ -20,7 +20,7 @@ def _differentiable(value: Any) -> bool:
 
 def _cotangent(output: Tensor, seed: list[int]) -> Tensor:
     """Random, but exact in the output's dtype and drawn apart from PyTorch's generators."""
-    format, is_complex = _arrays.describe(output.dtype)
+    format, is_complex = arrays.describe(output.dtype)
     values = np.random.default_rng(seed).standard_normal((*output.shape, 1 + is_complex))
     exact = torch.from_numpy(format.round(values).astype(np.float32))
     return (torch.view_as_complex(exact) if is_complex else exact[..., 0]).to(output.device, output.dtype)
@@ -39,7 +39,7 @@ def with_gradients(function: Callable[..., Any], seed: int, role: str) -> Callab
         with torch.enable_grad():
             leaves = [tensor.requires_grad_() for tensor in wanted.values()]
             output = function(*args, **kwargs)
-            floats = [value for _, value in _trees.leaves(output) if _differentiable(value)]
+            floats = [value for _, value in trees.leaves(output) if _differentiable(value)]
             pairs = [(y, _cotangent(y, [seed, i])) for i, y in enumerate(floats) if y.requires_grad]
             if not pairs:
                 raise UsageError(
@@ -47,9 +47,9 @@ def with_gradients(function: Callable[..., Any], seed: int, role: str) -> Callab
                 )
             ys, cotangents = zip(*pairs, strict=True)
             grads = torch.autograd.grad(ys, leaves, cotangents, materialize_grads=True)
-        named = {_trees.Name(_trees.label("output", path)): value for path, value in _trees.leaves(output)}
+        named = {trees.Name(trees.label("output", path)): value for path, value in trees.leaves(output)}
         return named | {
-            _trees.Name(f"gradient of {name}"): grad for name, grad in zip(wanted, grads, strict=True)
+            trees.Name(f"gradient of {name}"): grad for name, grad in zip(wanted, grads, strict=True)
         }
 
     # So that a module's buffers are still found, and put back.

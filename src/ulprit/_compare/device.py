@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ulprit import _arrays
 from ulprit._compare import failure, values
 from ulprit._compare.values import Options, Outcome
+from ulprit._values import arrays
 from ulprit.formats import Format
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def on_host(tensor: "Tensor") -> bool:
 
 
 def holds_both(actual: Any, expected: Any) -> bool:
-    tensors = _arrays.is_torch(actual) and _arrays.is_torch(expected)
+    tensors = arrays.is_torch(actual) and arrays.is_torch(expected)
     # Packed against unpacked has two stored shapes, and so no common chunks.
     return (
         tensors
@@ -57,7 +57,7 @@ def outcome_if_close(
                 continue
             ours, theirs = _select(ours, open_), _select(theirs, open_)
         parts.append(
-            values.of_arrays(_arrays.as_array(ours), _arrays.as_array(theirs), path, tolerance, options)
+            values.of_arrays(arrays.as_array(ours), arrays.as_array(theirs), path, tolerance, options)
         )
         if parts[-1].failure:
             return None
@@ -86,7 +86,7 @@ def _prove(
 ) -> tuple[Outcome, "Tensor | None"]:
     """The outcome of the elements that are surely close, and a mask of the others if there are any."""
     torch = sys.modules["torch"]
-    formats = [_arrays.describe(side.dtype)[0] for side in (actual, expected)]
+    formats = [arrays.describe(side.dtype)[0] for side in (actual, expected)]
     unit = failure.ulp_format(*formats)
     a, e = _widen(actual), _widen(expected)
     error, size = (a - e).abs(), e.abs()
@@ -123,7 +123,7 @@ def _prove(
 def _widen(tensor: "Tensor") -> "Tensor":
     """Exact, but for 64-bit integers. A packed tensor gets one more axis, of length 2."""
     torch = sys.modules["torch"]
-    format, is_complex = _arrays.describe(tensor.dtype)
+    format, is_complex = arrays.describe(tensor.dtype)
     if format.is_float and format.itemsize == 1:
         # Not every device can convert these formats, and none can convert fp4.
         table: Tensor = torch.tensor(_table(format), device=tensor.device)
@@ -138,7 +138,7 @@ def _table(format: Format) -> Any:
 
 
 def _bits(tensor: "Tensor") -> "Tensor":
-    return tensor.resolve_neg().view(_arrays.torch_dtype(f"int{8 * tensor.itemsize}"))
+    return tensor.resolve_neg().view(arrays.torch_dtype(f"int{8 * tensor.itemsize}"))
 
 
 def _select(tensor: "Tensor", mask: "Tensor") -> "Tensor":

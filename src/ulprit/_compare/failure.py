@@ -4,9 +4,9 @@ import functools
 import math
 from typing import NamedTuple
 
-from ulprit import _arrays
 from ulprit._compare import places
 from ulprit._compare.result import Failure, Mismatch, Value
+from ulprit._values import arrays
 from ulprit.formats import Format
 
 # For kBinStarts in native/compare_tally.hpp.
@@ -51,7 +51,7 @@ def ulp_format(actual: Format, expected: Format) -> Format:
 
 @functools.cache
 def _kinds(dtypes: tuple[str, str]) -> tuple[type, type, Format, float]:
-    (actual, actual_complex), (expected, expected_complex) = map(_arrays.describe, dtypes)
+    (actual, actual_complex), (expected, expected_complex) = map(arrays.describe, dtypes)
     ours = complex if actual_complex else float if actual.is_float else int
     theirs = complex if expected_complex else float if expected.is_float else int
     return ours, theirs, ulp_format(actual, expected), actual.max

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulprit import _arrays, _tolerances
+from ulprit import _tolerances
 from ulprit._compare import device, values
 from ulprit._compare.values import Options, Outcome, differs
 from ulprit._errors import UnsupportedTypeError
 from ulprit._results.text import shape_text
+from ulprit._values import arrays
 
 _NUMBERS = (int, float, complex)
 _KINDS = ("bool", "int", "float", "complex")  # each holds the values of those before it
@@ -30,10 +31,10 @@ _leaf_types: set[type] = {type(None), bool, *_NUMBERS}
 def is_leaf(value: object) -> bool:
     if type(value) in _leaf_types:
         return True
-    if isinstance(value, (*_NUMBERS, np.ndarray, np.generic, _arrays.Array)) or _arrays.is_torch(value):
+    if isinstance(value, (*_NUMBERS, np.ndarray, np.generic, arrays.Array)) or arrays.is_torch(value):
         _leaf_types.add(type(value))
         return True
-    return _arrays.is_jax(value)
+    return arrays.is_jax(value)
 
 
 def outcomes(actual: Any, expected: Any, path: str, options: Options) -> list[Outcome]:
@@ -45,8 +46,8 @@ def outcomes(actual: Any, expected: Any, path: str, options: Options) -> list[Ou
         and (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         and not options.check_stride
     ):
-        name = _arrays.dtype_name(actual.dtype)
-        sides = _arrays.as_array(actual), _arrays.as_array(expected)
+        name = arrays.dtype_name(actual.dtype)
+        sides = arrays.as_array(actual), arrays.as_array(expected)
         return [values.of_arrays(*sides, path, options.tolerance(name, name), options)]
     if actual is None or expected is None:
         names = ["None" if side is None else type(side).__name__ for side in (actual, expected)]
@@ -97,25 +98,25 @@ class _Side(NamedTuple):
 
 
 def _describe(value: Any) -> _Side:
-    if _arrays.is_torch(value):
-        _arrays.require_values(value)
+    if arrays.is_torch(value):
+        arrays.require_values(value)
         layout = str(value.layout).removeprefix("torch.")
         shape, strides = tuple(value.shape), value.stride() if layout == "strided" else None
         if value.is_quantized:
             dtype, scheme = str(value.dtype).removeprefix("torch."), str(value.qscheme())
             return _Side(dtype, "float32", shape, str(value.device), layout, strides, scheme)
-        name = _arrays.dtype_name(value.dtype)
+        name = arrays.dtype_name(value.dtype)
         return _Side(name, name, values.unpacked(shape, name), str(value.device), layout, strides)
-    if isinstance(value, _arrays.Array):
+    if isinstance(value, arrays.Array):
         return _Side(
             value.dtype_name, value.dtype_name, values.unpacked(value.shape, value.dtype_name), "cpu"
         )
     if not hasattr(value, "dtype"):
         kind = _kind(value)
         return _Side(kind, _PYTHON_ROWS[kind], (), None)
-    name = _arrays.dtype_name(value.dtype)
-    if _arrays.is_jax(value):
-        _arrays.require_values(value)
+    name = arrays.dtype_name(value.dtype)
+    if arrays.is_jax(value):
+        arrays.require_values(value)
         places = sorted({"cpu" if d.platform == "cpu" else str(d) for d in value.devices()})
         row_major = tuple(math.prod(value.shape[axis + 1 :]) for axis in range(value.ndim))
         return _Side(name, name, value.shape, ", ".join(places), strides=row_major)
@@ -150,13 +151,13 @@ def _dtypes_agree(one: _Side, other: _Side) -> bool:
 
 
 def _kind_of_row(row: str) -> str:
-    format, is_complex = _arrays.describe(row)
+    format, is_complex = arrays.describe(row)
     return "complex" if is_complex else "float" if format.is_float else "bool" if row == "bool" else "int"
 
 
 def _kind(number: Any) -> str:
     if isinstance(number, np.generic):
-        return _kind_of_row(_arrays.dtype_name(number.dtype))
+        return _kind_of_row(arrays.dtype_name(number.dtype))
     return next(kind.__name__ for kind in (bool, *_NUMBERS) if isinstance(number, kind))
 
 
@@ -181,7 +182,7 @@ def _values(
         passed = device.outcome_if_close(actual, expected, path, tolerance, options)
         if passed:
             return passed
-    return values.of_arrays(_arrays.as_array(actual), _arrays.as_array(expected), path, tolerance, options)
+    return values.of_arrays(arrays.as_array(actual), arrays.as_array(expected), path, tolerance, options)
 
 
 def _long_integers(actual: Any, expected: Any, path: str, tolerance: tuple[float, float]) -> Outcome:
@@ -203,7 +204,7 @@ def _long_integers(actual: Any, expected: Any, path: str, tolerance: tuple[float
 
 
 def _dense(value: Any) -> Any:
-    if not _arrays.is_torch(value):
+    if not arrays.is_torch(value):
         return value
     if value.is_quantized:
         return value.dequantize()
@@ -242,7 +243,7 @@ def _composite(actual: Any, expected: Any, path: str, options: Options) -> list[
             if getattr(actual, name) != getattr(expected, name):
                 return [differs(path, words, getattr(actual, name), getattr(expected, name))]
         return outcomes(actual.to_local(), expected.to_local(), path, options)
-    nested = [_arrays.is_torch(side) and side.is_nested for side in (actual, expected)]
+    nested = [arrays.is_torch(side) and side.is_nested for side in (actual, expected)]
     if not any(nested):
         return None
     if not all(nested):

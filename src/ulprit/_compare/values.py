@@ -5,9 +5,10 @@ import math
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ulprit import _arrays, _native, _tolerances
+from ulprit import _native, _tolerances
 from ulprit._compare import failure
 from ulprit._compare.result import Failure
+from ulprit._values import arrays
 from ulprit.formats import Format
 
 if TYPE_CHECKING:
@@ -81,12 +82,12 @@ def plan(actual: Format, actual_complex: bool, expected: Format, expected_comple
 
 def unpacked(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
     """The shape with one entry for each value."""
-    return (*shape[:-1], 2 * math.prod(shape[-1:])) if _arrays.describe(dtype)[0].packed else shape
+    return (*shape[:-1], 2 * math.prod(shape[-1:])) if arrays.describe(dtype)[0].packed else shape
 
 
 def of_arrays(
-    actual: _arrays.Array,
-    expected: _arrays.Array,
+    actual: arrays.Array,
+    expected: arrays.Array,
     path: str,
     tolerance: tuple[float, float],
     options: Options,
@@ -102,9 +103,9 @@ def of_arrays(
 
 @functools.cache
 def _tensor_plan(dtype: "torch.dtype") -> tuple[tuple[Any, ...], str, int, bool, bool]:
-    format, is_complex = _arrays.describe(dtype)
+    format, is_complex = arrays.describe(dtype)
     how = plan(format, is_complex, format, is_complex)
-    return how, _arrays.dtype_name(dtype), format.itemsize, is_complex, format.packed
+    return how, arrays.dtype_name(dtype), format.itemsize, is_complex, format.packed
 
 
 def of_tensors(actual: "torch.Tensor", expected: "torch.Tensor", path: str, options: Options) -> Outcome:
@@ -112,10 +113,10 @@ def of_tensors(actual: "torch.Tensor", expected: "torch.Tensor", path: str, opti
     how, name, itemsize, is_complex, packed = _tensor_plan(actual.dtype)
     tolerance = options.tolerance(name, name)
     if packed:
-        return of_arrays(_arrays.as_array(actual), _arrays.as_array(expected), path, tolerance, options)
+        return of_arrays(arrays.as_array(actual), arrays.as_array(expected), path, tolerance, options)
     ours, theirs = (
-        _arrays.borrow(actual, itemsize, is_complex),
-        _arrays.borrow(expected, itemsize, is_complex),
+        arrays.borrow(actual, itemsize, is_complex),
+        arrays.borrow(expected, itemsize, is_complex),
     )
     found = _native.core.compare(ours, theirs, how, *tolerance, options.equal_nan, options.brief)
     return _outcome(found, path, tolerance, (name, name), actual.shape)

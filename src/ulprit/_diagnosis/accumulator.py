@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from ulprit import _native, formats
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments
 from ulprit._budget.allowance import as_bits
 from ulprit._diagnosis import injection
 from ulprit._diagnosis.case import Case
 from ulprit._diagnosis.hypotheses import Hypothesis
 from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
-from ulprit._shadow import rounding
-from ulprit._shadow.ops import Kind
-from ulprit._shadow.tape import Arguments, Node
+from ulprit._tape import rounding
+from ulprit._tape.nodes import Node
 from ulprit.formats import Format
 
 _SUMS = (Kind.SUM, Kind.SCAN, Kind.MATMUL, Kind.LINEAR, Kind.PRODUCT, Kind.FFT)

@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit._arrays import Array
-from ulprit._budget import Budget, editing
+from ulprit._budget import Budget
 from ulprit._budget.allowance import Floats, as_bits
 from ulprit._budget.budget import Judgement
 from ulprit._budget.estimate import flat
 from ulprit._budget.expected import pair_outputs
 from ulprit._budget.running import call_kernel, run_kernel
+from ulprit._error_model.program import Program
 from ulprit._results.verdict import Verdict
-from ulprit._shadow.inputs import Call, Inputs, arrays_of
-from ulprit._shadow.machine import Policy
-from ulprit._shadow.program import Program
-from ulprit._shadow.tape import UnfollowableError
+from ulprit._tape.machine import Policy
+from ulprit._tape.nodes import UnfollowableError
+from ulprit._values import editing
+from ulprit._values.arrays import Array
+from ulprit._values.calls import Call, Inputs, arrays_of
 
 Mask = NDArray[np.bool_]
 # Replays may compute this many elements in all (a few seconds), but no case gets fewer than this many.

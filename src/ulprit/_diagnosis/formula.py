@@ -7,15 +7,16 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from ulprit._budget import editing
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments
 from ulprit._budget.allowance import Floats
 from ulprit._diagnosis import injection
 from ulprit._diagnosis.case import Case
 from ulprit._diagnosis.hypotheses import Hypothesis
 from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
-from ulprit._shadow.ops import Kind
-from ulprit._shadow.tape import Arguments, Node
+from ulprit._tape.nodes import Node
+from ulprit._values import editing
 
 # Factors are fitted to this many elements at least, or they would fit anything.
 _LEAST = 4

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ulprit import formats
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments
 from ulprit._budget.allowance import Floats
-from ulprit._budget.editing import float_arguments, format_of
 from ulprit._diagnosis.case import Case
-from ulprit._shadow.ops import Kind
-from ulprit._shadow.tape import Arguments, Node
+from ulprit._tape.nodes import Node
+from ulprit._values.editing import float_arguments, format_of
 from ulprit.formats import Format
 
 FLOAT16, BFLOAT16, FLOAT32 = (formats.get(name) for name in ("float16", "bfloat16", "float32"))

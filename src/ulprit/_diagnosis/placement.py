@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulprit import _arrays
-from ulprit._budget import editing
 from ulprit._budget.allowance import Floats
 from ulprit._diagnosis.case import Case, Mask
 from ulprit._diagnosis.hypotheses import Hypothesis
 from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
-from ulprit._shadow.inputs import arrays_of
+from ulprit._values import arrays as _arrays
+from ulprit._values import editing
+from ulprit._values.calls import arrays_of
 
 _LAYOUT_FIX = (
     "index with the arguments' strides and the stated order, or make the arguments contiguous first."

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from ulprit import formats
+from ulprit._aten import ops
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments
 from ulprit._diagnosis import injection
 from ulprit._diagnosis.case import Case
 from ulprit._diagnosis.hypotheses import Hypothesis
 from ulprit._diagnosis.injection import FLOAT16, FLOAT32
 from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
-from ulprit._shadow import ops, rounding
-from ulprit._shadow.ops import Kind
-from ulprit._shadow.tape import Arguments, Node
+from ulprit._tape import rounding
+from ulprit._tape.nodes import Node
 from ulprit.formats import Format
 
 _FP8 = formats.get("float8_e4m3fn")

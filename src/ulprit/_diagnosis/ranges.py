@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments
 from ulprit._budget.allowance import Floats
-from ulprit._budget.editing import float_arguments, values_of
 from ulprit._diagnosis import injection
 from ulprit._diagnosis.case import Case, Mask
 from ulprit._diagnosis.hypotheses import Hypothesis
 from ulprit._diagnosis.injection import FLOAT16, FLOAT32
 from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
-from ulprit._shadow import rounding
-from ulprit._shadow.ops import Kind
-from ulprit._shadow.tape import Arguments, Node
+from ulprit._tape import rounding
+from ulprit._tape.nodes import Node
+from ulprit._values.editing import float_arguments, values_of
 from ulprit.formats import Format
 
 _FIXES = {

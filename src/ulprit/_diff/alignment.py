@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulprit import formats
-from ulprit._arrays import Array
 from ulprit._readers import Tensor
 from ulprit._results.verdict import Verdict
+from ulprit._values.arrays import Array
 
 Positions = tuple[NDArray[np.int64], ...]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ulprit import _arrays, formats
+from ulprit import formats
 from ulprit._diff import noise, results, scanning
 from ulprit._diff.alignment import Pair
 from ulprit._diff.noise import Bound, Floats, Floor
@@ -14,6 +14,7 @@ from ulprit._diff.results import TensorDiff, Worst
 from ulprit._diff.scanning import Sample, Tally
 from ulprit._results import text
 from ulprit._results.verdict import Verdict
+from ulprit._values import arrays
 from ulprit.formats import Format
 
 _FLOAT32, _FLOAT64 = formats.get("float32"), formats.get("float64")
@@ -38,7 +39,7 @@ class Options:
 
 
 def _format(dtype: str) -> Format:
-    format = _arrays.describe(dtype)[0]
+    format = arrays.describe(dtype)[0]
     return formats.get("float4_e2m1fn") if format.packed else format
 
 

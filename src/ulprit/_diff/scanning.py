@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulprit import _native
-from ulprit._arrays import Array
 from ulprit._diff.alignment import Pair, Side, unpacked
 from ulprit._diff.noise import Floats, Floor, without_masks
+from ulprit._values.arrays import Array
 
 # A piece that has to be copied takes at most 32 MiB on each side.
 _PIECE = 1 << 22

@@ -7,13 +7,13 @@ import math
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from ulprit import _terminal
 from ulprit._diff.results import count
 from ulprit._drift import alignment
 from ulprit._drift.results import HEADLINES, Drift, OpDiff
 from ulprit._drift.runs import Run
 from ulprit._errors import UsageError
 from ulprit._results.verdict import Verdict, worst
+from ulprit._runtime import terminal
 
 if TYPE_CHECKING:
     from ulprit._drift.walk import Finding, Walk
@@ -95,7 +95,7 @@ def compare(a: Run, b: Run, names: tuple[str, str]) -> Drift:
         from ulprit._drift.walk import Walk
 
         pairs, walk = alignment.align(a.steps, b.steps), Walk(a, b)
-        with _terminal.progress("Judging ops", len(pairs)) as advance:
+        with terminal.progress("Judging ops", len(pairs)) as advance:
             walk.go(pairs, advance)
         ops, notes, matched, differing = (
             _by_line(walk.findings, pairs),

@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from ulprit import _arrays
+from ulprit._aten import trace
 from ulprit._drift.runs import Run, Source, Step, Value
-from ulprit._shadow import trace
+from ulprit._values import arrays
 
 
 def to_tensor(run: Run, value: Value) -> Tensor:
     """Laid out as it was recorded, because a kernel's order of additions follows the strides."""
     array, axes = run.array(value), value.axes
     if 0 in value.shape:
-        return _arrays.to_torch(array)
+        return arrays.to_torch(array)
     order = [*axes, *(d for d in range(array.bits.ndim) if d not in axes)]
     bits = array.bits.transpose(order)[
         (slice(None),) * len(axes) + (slice(1),) * (len(value.shape) - len(axes))
     ]
     strides = [p if n > 1 else s for n, p, s in zip(value.shape, value.packing, value.strides, strict=True)]
-    return _arrays.to_torch(array._replace(bits=np.asarray(bits))).as_strided(value.shape, strides)
+    return arrays.to_torch(array._replace(bits=np.asarray(bits))).as_strided(value.shape, strides)
 
 
 def _view(tensor: Tensor, whole: Value, part: Value) -> Tensor:

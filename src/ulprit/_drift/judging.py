@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from ulprit._arrays import Array
+from ulprit._aten import ops, trace
 from ulprit._budget.allowance import SIGMAS, Floats, as_bits
 from ulprit._diff.results import against
 from ulprit._drift import yardstick
@@ -18,7 +18,7 @@ from ulprit._drift.runs import Step
 from ulprit._drift.yardstick import Yardstick, distance, flat, relative, rms
 from ulprit._results import text
 from ulprit._results.verdict import Verdict
-from ulprit._shadow import ops, trace
+from ulprit._values.arrays import Array
 
 # Two formulas are one function if they agree to this, which lets a constant be rounded to float32 twice.
 _SAME_FUNCTION = 2.0**-22

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ulprit import _script
+from ulprit._aten import trace
 from ulprit._drift import environment
 from ulprit._drift.tape import Tape
-from ulprit._shadow import trace
+from ulprit._runtime import scripts
 
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(_script.__file__) + os.sep,
+    os.path.dirname(scripts.__file__) + os.sep,
     contextlib.__file__,
 )
 _COMPILED = "code under torch.compile ran eagerly, so its compiled kernels were not seen"
@@ -101,7 +101,7 @@ def record(script: str, args: Sequence[str], limit: int) -> Taken:
     # The header holds JSON inside JSON, which doubles each escape.
     tape = Tape(limit, len(json.dumps(json.dumps(metadata))))
     listener, process, unused = _Listener(script, tape), os.getpid(), _host_generators()
-    outcome = _script.run(script, args, trace.Tracer(listener).tracing())
+    outcome = scripts.run(script, args, trace.Tracer(listener).tracing())
     outcome.print_error()
     if os.getpid() != process:
         sys.exit(outcome.status)

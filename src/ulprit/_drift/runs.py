@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from ulprit import _arrays
-from ulprit._arrays import Array
+from ulprit._aten import ops
 from ulprit._drift.tape import INFLATE_LIMIT
 from ulprit._errors import UsageError
 from ulprit._readers import model, safetensors_files
-from ulprit._shadow import ops
+from ulprit._values import arrays as _arrays
+from ulprit._values.arrays import Array
 
 KIND = "recording"
 _STEPS = "steps"

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from ulprit import _arrays, formats
-from ulprit._arrays import Array
+from ulprit import formats
 from ulprit._budget import Budget
 from ulprit._budget.allowance import SIGMAS, Floats, as_bits
 from ulprit._check import budget
 from ulprit._diff import noise
 from ulprit._drift.expressions import Expression
 from ulprit._results.verdict import Verdict
-from ulprit._shadow.tape import UnfollowableError
+from ulprit._tape.nodes import UnfollowableError
+from ulprit._values import arrays
+from ulprit._values.arrays import Array
 
 # Where the budget is only an estimate, an error must be this many times as large to be a bug, as in `check`.
 _GROSS = 16.0
@@ -78,7 +79,7 @@ def run_here(expression: Expression) -> list[Array] | None:
     tensors = expression.tensors()
     try:
         with warnings.catch_warnings(action="ignore"):
-            return [_arrays.as_array(result) for result in expression(*tensors)]
+            return [arrays.as_array(result) for result in expression(*tensors)]
     except Exception:
         # The op may be another version's or another device's, and then any error can come.
         return None

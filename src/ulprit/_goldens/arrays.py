@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ulprit import _arrays, _diff, _trees
-from ulprit._arrays import Array
+from ulprit import _diff
 from ulprit._errors import UsageError
 from ulprit._goldens import files
 from ulprit._readers import model
 from ulprit._results import text
 from ulprit._results.report import Output, Report
 from ulprit._results.verdict import Verdict, worst
+from ulprit._values import arrays, trees
+from ulprit._values.arrays import Array
 
 _SUBJECT = "array"
 _ESTIMATE = (
@@ -28,20 +29,20 @@ def _of_numbers(value: Any, storing: bool) -> Array:
         with np.errstate(over="ignore"):
             narrow = array.astype(np.float32)
         array = narrow if np.array_equal(narrow, array, equal_nan=True) else array
-    return _arrays.as_array(array)
+    return arrays.as_array(array)
 
 
 def _named(value: Any, storing: bool) -> dict[str, Array]:
-    leaves = list(_trees.leaves(value))
+    leaves = list(trees.leaves(value))
     if isinstance(value, (list, tuple)) and leaves and all(type(leaf) in (int, float) for _, leaf in leaves):
         try:
-            return {_trees.label("output", ()): _of_numbers(value, storing)}
+            return {trees.label("output", ()): _of_numbers(value, storing)}
         except ValueError:
             raise UsageError("These nested lists of numbers do not form an array.") from None
     named = {
-        _trees.label("output", path): _of_numbers(leaf, storing)
+        trees.label("output", path): _of_numbers(leaf, storing)
         if type(leaf) is float
-        else _arrays.as_array(leaf)
+        else arrays.as_array(leaf)
         for path, leaf in leaves
         if leaf is not None
     }

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ulprit import _arrays, _check, _contract, _trees
-from ulprit._arrays import Array
+from ulprit import _check, _contract
 from ulprit._budget import Budget
 from ulprit._budget.running import run_kernel
 from ulprit._errors import UsageError
@@ -20,7 +19,10 @@ from ulprit._readers import model
 from ulprit._results import text
 from ulprit._results.report import CheckError, Report
 from ulprit._results.verdict import Verdict
-from ulprit._shadow.inputs import Call, Inputs, arrays_of, as_call
+from ulprit._values import arrays as _arrays
+from ulprit._values import trees
+from ulprit._values.arrays import Array
+from ulprit._values.calls import Call, Inputs, arrays_of, as_call
 
 _SUBJECT = "function"
 _BUDGET = "budget."
@@ -63,8 +65,8 @@ class Function:
     ) -> None:
         self._function, self._reference = function, function if reference is None else reference
         self._call, self._contract, self._seed = as_call(args, kwargs), _contract.resolve(contract), seed
-        leaves = [leaf for part in self._call for leaf in _trees.leaves(part)]
-        self._signature = {_trees.label("argument", path): _describe(value) for path, value in leaves}
+        leaves = [leaf for part in self._call for leaf in trees.leaves(part)]
+        self._signature = {trees.label("argument", path): _describe(value) for path, value in leaves}
         self._signature["the contract"] = repr(self._contract)
 
     def store(self, path: Path) -> bool:
@@ -97,7 +99,7 @@ class Function:
                 others[id(given)] = _like(given, stored[name])
         if not others:
             return None
-        call: Call = _trees.transform(lambda value: others.get(id(value), value), self._call)
+        call: Call = trees.transform(lambda value: others.get(id(value), value), self._call)
         return call
 
     def judge(self, path: Path) -> tuple[Report, bool]:

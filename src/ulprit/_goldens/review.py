@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit import _arrays, formats
+from ulprit import formats
 from ulprit._contract import Contract
 from ulprit._diff import noise
 from ulprit._diff.noise import Floats
@@ -19,6 +19,7 @@ from ulprit._readers import text as text_reader
 from ulprit._readers.text.numbers import Numbers
 from ulprit._results import plain, text
 from ulprit._results.verdict import Verdict
+from ulprit._values import arrays
 
 Indices = tuple[tuple[int, ...], ...]
 _LISTED = 8
@@ -79,7 +80,7 @@ def _read(golden: Any) -> _Typed:
         dtype = tensor.dtype
     else:
         try:
-            array = _arrays.as_array(golden if _arrays.is_array(golden) else np.array(golden, np.float64))
+            array = arrays.as_array(golden if arrays.is_array(golden) else np.array(golden, np.float64))
         except (TypeError, ValueError) as error:
             raise UsageError(f"The golden must be an array, a list of numbers or text: {error}") from None
         # The shortest digits that give a value back are the ones that were typed.
@@ -88,7 +89,7 @@ def _read(golden: Any) -> _Typed:
         tensor = Numbers(1, (str(kind(value)) for value in values.flat)).tensor(
             "", values.shape, by_library=True
         )
-        dtype = array.dtype_name if _arrays.is_array(golden) else None
+        dtype = array.dtype_name if arrays.is_array(golden) else None
     assert tensor.printed is not None
     if tensor.load().complex or (dtype or "").startswith("complex"):
         raise UsageError("Review the real and imaginary parts of a complex golden one at a time.")
@@ -116,7 +117,7 @@ def _derived(
     allowance = budget._stages[-1][0]
     if allowance.format.name == "float64":
         return "float64 cannot be the truth for a float64 function"
-    allowed = allowance.detail(_arrays.as_array(allowance.truth))[1]
+    allowed = allowance.detail(arrays.as_array(allowance.truth))[1]
     return allowance.truth.reshape(shape), allowed.reshape(shape), allowance.format.name
 
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ulprit import _arrays, _compare, _trees
+from ulprit import _compare
 from ulprit._budget import findings
 from ulprit._plugin.trials import Trial, run_on_copies
 from ulprit._results import text
 from ulprit._results.report import Output, Report
 from ulprit._results.verdict import Verdict
+from ulprit._values import arrays, trees
 
 Row = Mapping[str, float]
 _EXACT = {"atol": 0.0, "rtol": 0.0}
@@ -18,30 +19,30 @@ _EXACT = {"atol": 0.0, "rtol": 0.0}
 
 def tolerance(op: Any, dtype: str) -> Row:
     try:
-        row: Row = op.get_tolerance(_arrays.torch_dtype(dtype))
+        row: Row = op.get_tolerance(arrays.torch_dtype(dtype))
     except ValueError:
-        if _arrays.describe(dtype)[0].is_float:
+        if arrays.describe(dtype)[0].is_float:
             raise
         return _EXACT
     return row
 
 
 def _named(result: Any, changed: dict[str, Any]) -> dict[str, Any]:
-    return {_trees.label("output", path): value for path, value in _trees.leaves(result)} | changed
+    return {trees.label("output", path): value for path, value in trees.leaves(result)} | changed
 
 
 def _output(op: Any, name: str, got: Any, wanted: Any) -> Output:
-    if not (_arrays.is_array(wanted) or isinstance(wanted, (int, float, complex))):
-        same = not _arrays.is_array(got) and got == wanted
+    if not (arrays.is_array(wanted) or isinstance(wanted, (int, float, complex))):
+        same = not arrays.is_array(got) and got == wanted
         reasons = () if same else (f"It is {got!r}, but native gives {wanted!r}.",)
         verdict = Verdict.ROUNDING if same else Verdict.BUG
         return Output(name=name, dtype=type(wanted).__name__, shape=(), verdict=verdict, reasons=reasons)
-    expected = _arrays.as_array(wanted)
+    expected = arrays.as_array(wanted)
     row = tolerance(op, expected.dtype_name)
     found = _compare.compare(got, wanted, atol=row["atol"], rtol=row["rtol"])
     heat_map: tuple[tuple[float, ...], ...] = ()
     if found.mismatches:
-        ours, theirs = _arrays.as_array(got).values(), expected.values()
+        ours, theirs = arrays.as_array(got).values(), expected.values()
         with np.errstate(all="ignore"):
             ratios = np.abs(ours - theirs) / (row["atol"] + row["rtol"] * np.abs(theirs))
         ratios = np.where(ours == theirs, 0, np.where(np.isnan(ratios), np.inf, ratios))

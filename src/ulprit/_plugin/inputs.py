@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ulprit import _arrays, _contract
+from ulprit import _contract
 from ulprit._errors import UsageError
 from ulprit._registry import settings, signatures
 from ulprit._registry.op import NATIVE, missing_generator
 from ulprit._registry.settings import Sizes
-from ulprit._seeding import seeded
+from ulprit._runtime.seeding import seeded
+from ulprit._values import arrays
 
 # vLLM's generators give their sizes no defaults. These are small, and fit each other as a model's do.
 _CONVENTIONS = {
@@ -49,7 +50,7 @@ class Inputs:
 
     def __init__(self, op: Any, name: str, dtype: str, seed: int) -> None:
         self._op, self._name, self.seed = op, name, seed
-        self.dtype = _arrays.torch_dtype(dtype)
+        self.dtype = arrays.torch_dtype(dtype)
         self.native: Callable[..., Any] = op.impls[NATIVE].impl_fn
         self.contract = _contract.resolve(getattr(op, "contract", None))
         self.stress = settings.stress_options(getattr(op, "stress", None))

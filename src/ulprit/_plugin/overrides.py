@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ulprit import _arrays
 from ulprit._budget.allowance import Floats
 from ulprit._budget.running import run_kernel
 from ulprit._plugin.fixed import Row
@@ -16,6 +15,7 @@ from ulprit._plugin.trials import Trial
 from ulprit._registry.op import NATIVE
 from ulprit._results.suite import Case, Override
 from ulprit._tolerances import DEFAULT_TOLERANCES
+from ulprit._values import arrays
 
 # Advice that admits every honest kernel is itself several times the errors that real ones make, and rtol is
 # tried in factors of two. Beyond this factor over it, an override hides errors of an order of magnitude.
@@ -61,7 +61,7 @@ def _overridden(op: Any) -> dict[str, Row]:
     found = {}
     for name, default in DEFAULT_TOLERANCES.items():
         try:
-            row = op.get_tolerance(_arrays.torch_dtype(name))
+            row = op.get_tolerance(arrays.torch_dtype(name))
         except (ValueError, KeyError):
             continue
         if row != default:

@@ -7,11 +7,11 @@ from typing import Any
 
 import pytest
 
-from ulprit import _files
 from ulprit._plugin.outcome import OUTCOME, Outcome, mode_of
 from ulprit._registry.op import NATIVE
 from ulprit._results import plain
 from ulprit._results.suite import NOTHING_RAN, Case, Override, Suite
+from ulprit._runtime import files
 
 NAME = "ulprit-summary"
 _COLOURS = {"rounding": "green", "bug": "red", "error": "red", "inconclusive": "yellow", "skipped": "light"}
@@ -109,7 +109,7 @@ def _overrides(outcomes: Sequence[Outcome]) -> tuple[Override, ...]:
 
 def _write(suite: Suite, path: Path) -> None:
     if path.suffix.lower() == ".json":
-        _files.write(path, plain.to_json(suite.to_dict()) + "\n")
+        files.write(path, plain.to_json(suite.to_dict()) + "\n")
     else:
         from ulprit import _html
 

@@ -4,13 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ulprit import _arrays, _check, _trees
+from ulprit import _check
 from ulprit._budget import Budget
+from ulprit._error_model.program import same_bits
 from ulprit._errors import DeclinedError
 from ulprit._plugin.inputs import Inputs, Size
-from ulprit._shadow.inputs import Inputs as Arguments
-from ulprit._shadow.inputs import arrays_of
-from ulprit._shadow.program import same_bits
+from ulprit._values import arrays, trees
+from ulprit._values.calls import Inputs as Arguments
+from ulprit._values.calls import arrays_of
 
 
 def run_on_copies(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, dict[str, Any]]:
@@ -40,9 +41,7 @@ def as_kernel(op: Any, impl: Any, trial: Trial) -> Callable[..., Any]:
     spare: set[str] = set()
     if getattr(impl, "inplace", False):
         allowed = getattr(op, "activation_indices", range(len(trial.args)))
-        names = (
-            _trees.label("argument", path) for path, _ in _trees.leaves(trial.args) if path[0] in allowed
-        )
+        names = (trees.label("argument", path) for path, _ in trees.leaves(trial.args) if path[0] in allowed)
         spare = set(names) - set(trial.native_run[1])
 
     def kernel(*args: Any) -> Any:
@@ -54,7 +53,7 @@ def as_kernel(op: Any, impl: Any, trial: Trial) -> Callable[..., Any]:
         result, copies = impl.impl_fn(*call[0]), arrays_of(call)
         for name, given in arrays_of((args, {})).items():
             if name not in spare and not same_bits(given, copies[name]):
-                (given.data if _arrays.is_torch(given) else given)[...] = copies[name]
+                (given.data if arrays.is_torch(given) else given)[...] = copies[name]
         return result
 
     # The name lets a reproducer import the provider; one that works in place would fail there for that alone.

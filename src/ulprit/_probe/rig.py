@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit import _arrays, formats
+from ulprit import formats
 from ulprit._errors import UsageError
+from ulprit._values import arrays
 
 # Many rows to a call keep a reduction that loops over n in Python usable. Every call at one length has the
 # same shape, since a kernel may pick its method, or be compiled, by shape. At most 32 MiB of float32.
@@ -115,7 +116,7 @@ class Rig:
             values.view(np.uint64) if self.format.bits == 64 else self.format._encode(values)
         )
         if self._numpy_dtype is None:
-            argument: Any = _arrays.to_torch(_arrays.Array(bits, self.format))
+            argument: Any = arrays.to_torch(arrays.Array(bits, self.format))
         else:
             argument = bits.view(self._numpy_dtype)
         try:
@@ -124,9 +125,9 @@ class Rig:
         except Exception as error:
             raise Unusable(f"it raised {type(error).__name__}: {error}") from error
         if isinstance(result, (list, tuple)):
-            sums = np.array([_arrays.as_array(item).values() for item in result])
+            sums = np.array([arrays.as_array(item).values() for item in result])
         else:
-            sums = _arrays.as_array(result).values()
+            sums = arrays.as_array(result).values()
         if sums.size != self.rows:
             raise UsageError(
                 f"reduce must give one sum for each row, but for shape {bits.shape} it gave {sums.shape}. "

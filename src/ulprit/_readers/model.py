@@ -11,9 +11,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit import _arrays
-from ulprit._arrays import Array
 from ulprit._errors import UsageError
+from ulprit._values import arrays
+from ulprit._values.arrays import Array
 
 # NumPy 1 takes 32 axes, and a complex array needs one for its components.
 MAX_DEPTH = 31
@@ -115,12 +115,12 @@ def mapped(file: IO[bytes]) -> NDArray[np.uint8]:
 
 
 def byte_count(dtype: str, shape: Sequence[int]) -> int:
-    format, is_complex = _arrays.describe(dtype)
+    format, is_complex = arrays.describe(dtype)
     return math.prod(shape) * format.itemsize * (1 + is_complex)
 
 
 def view(data: NDArray[np.uint8], dtype: str, shape: Sequence[int], byte_order: str = "<") -> Array:
-    format, is_complex = _arrays.describe(dtype)
+    format, is_complex = arrays.describe(dtype)
     bits: NDArray[Any] = data.view(f"{byte_order}u{format.itemsize}")
     return Array(bits.reshape((*shape, 2) if is_complex else shape), format, is_complex)
 
@@ -148,7 +148,7 @@ def dtype_named(word: str) -> str | None:
     """The dtype that PyTorch, NumPy, JAX or a Rust library calls by this word."""
     word = word.lower().rpartition(".")[2]
     try:
-        format, is_complex = _arrays.describe(_DTYPE_WORDS.get(word, word))
+        format, is_complex = arrays.describe(_DTYPE_WORDS.get(word, word))
     except UsageError:
         return None
     return f"complex{2 * format.bits}" if is_complex else format.name

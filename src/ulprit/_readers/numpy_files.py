@@ -13,10 +13,10 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit import _arrays
-from ulprit._arrays import Array
 from ulprit._errors import UsageError
 from ulprit._readers import archives, model
+from ulprit._values import arrays
+from ulprit._values.arrays import Array
 
 MAGIC = b"\x93NUMPY"
 # NumPy's own limit, beyond which parsing the header is not safe.
@@ -56,7 +56,7 @@ def _dtype(descr: object, hints: model.Hints) -> tuple[str, str]:
         return hints.dtype, order
     name = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}[kind]
     name += "" if kind == "b" else str(8 * size)
-    _arrays.describe(name)
+    arrays.describe(name)
     return name, order
 
 
@@ -128,7 +128,7 @@ def read_npz(
                     raise
                 contents.notes.append(f"{name!r} was skipped: {error}")
                 continue
-        format, is_complex = _arrays.describe(header.dtype)
+        format, is_complex = arrays.describe(header.dtype)
         outline = np.broadcast_to(np.uint8(0), header.shape + (2,) * is_complex)
         tensor = model.held(name, Array(outline, format, is_complex))
         contents.tensors.append(replace(tensor, load=functools.partial(_load, path, data, member, header)))

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit import _arrays, _files
-from ulprit._arrays import Array
 from ulprit._errors import UsageError
 from ulprit._readers import model
+from ulprit._runtime import files
+from ulprit._values import arrays as _arrays
+from ulprit._values.arrays import Array
 
 FORMAT_VERSION = 1
 # The library orders metadata by a hash that changes from run to run, so everything goes under one key.
@@ -68,7 +69,7 @@ def write(
         )
     own = {"version": FORMAT_VERSION, "kind": kind, "dtypes": as_bits, "metadata": dict(metadata)}
     header = {_KEY: json.dumps(own, sort_keys=True, allow_nan=False, separators=(",", ":"))}
-    with _files.replacing(path) as scratch:
+    with files.replacing(path) as scratch:
         # The library leaves its file readable by the owner alone, whatever the umask.
         scratch.touch()
         mode = scratch.stat().st_mode

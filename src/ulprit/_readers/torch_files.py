@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit import _arrays
 from ulprit._errors import UsageError
 from ulprit._readers import archives, model
+from ulprit._values import arrays
 
 # Containers may share their parts, so a small pickle can describe a huge tree. No checkpoint is near this.
 _MAX_NODES = 1_000_000
@@ -70,7 +70,7 @@ def read(
             archives.stored_bytes(data, member)
     contents, skipped, expanded = model.Contents([]), [], 0
     for name, value in _leaves(_load(path, in_place)):
-        if _arrays.is_torch(value):
+        if arrays.is_torch(value):
             # Sparse and broadcast tensors stand for more values than the file holds.
             size = value.numel() * value.element_size()
             expanded += size if size > len(data) else 0
@@ -85,7 +85,7 @@ def read(
             skipped.append(name)
             continue
         with model.naming(name or "its tensor"):
-            contents.tensors.append(model.held(name, _arrays.as_array(value)))
+            contents.tensors.append(model.held(name, arrays.as_array(value)))
     if skipped:
         contents.notes.append(
             f"Entries that hold no numbers were skipped: {len(skipped)}, first {skipped[0]!r}."

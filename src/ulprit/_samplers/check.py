@@ -9,9 +9,9 @@ import numpy as np
 from ulprit._errors import UsageError
 from ulprit._results.report import Diagnosis, Report, deliver
 from ulprit._results.verdict import Verdict
+from ulprit._runtime.seeding import seeded
 from ulprit._samplers import families
 from ulprit._samplers.trial import RepeatedDraws, Sampler, Trial
-from ulprit._seeding import seeded
 
 FALSE_ALARM_RATE = 1e-6
 # The counts are tested when these parts of the draws are in, so that a gross fault is reported at once.

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special, stats
 
-from ulprit import _arrays, formats
+from ulprit import formats
 from ulprit._errors import UnsupportedTypeError, UsageError
 from ulprit._samplers.categories import Categories
 from ulprit._samplers.frequencies import Floats
 from ulprit._samplers.numeric import Numeric
+from ulprit._values import arrays
 
 # Enough to see a fault of 1 in a million, and a quantile that is off by 0.2%.
 _DRAWS = 1 << 22
@@ -160,7 +161,7 @@ def _torch_categories(given: Any) -> Iterator[Case]:
         per_call = max(1, min(_DRAWS_PER_CALL, _WORK_PER_CALL // len(law.masses)))
         return Case(name, distribution, law, draws, per_call)
 
-    law = _categories(_arrays.as_array(stated).values().ravel(), from_logits, binary, format)
+    law = _categories(arrays.as_array(stated).values().ravel(), from_logits, binary, format)
     name = (
         _name("Bernoulli", {"probs": law.masses[1]})
         if binary

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ulprit import _arrays, formats
+from ulprit import formats
 from ulprit._errors import UsageError
 from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
 from ulprit._samplers.categories import Categories
 from ulprit._samplers.families import Case
 from ulprit._samplers.frequencies import Cells, Floats
+from ulprit._values import arrays
 from ulprit.formats import Format
 
 Sampler = Callable[[Any, int], Any]
@@ -63,11 +64,11 @@ class Trial:
 
     def _draw(self, sample: Sampler, n: int) -> None:
         result = sample(self.case.distribution, n)
-        if not _arrays.is_array(result):
+        if not arrays.is_array(result):
             raise UsageError(
                 f"sample must return a PyTorch, NumPy or JAX array, not {type(result).__name__}."
             )
-        array = _arrays.as_array(result)
+        array = arrays.as_array(result)
         if array.complex:
             raise UsageError(f"sample must return real numbers, not {array.dtype_name}.")
         values = array.values().ravel()

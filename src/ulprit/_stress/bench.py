@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ulprit._aten.schemas import Arguments
 from ulprit._budget import Budget
 from ulprit._budget.budget import Judgement
 from ulprit._budget.running import run_kernel
 from ulprit._contract import Contract
 from ulprit._diagnosis.case import NODE_WORK
+from ulprit._error_model.program import Program
 from ulprit._errors import DeclinedError, UsageError
 from ulprit._results.report import Report
 from ulprit._results.verdict import Verdict
-from ulprit._shadow.inputs import Call, Inputs, arrays_of
-from ulprit._shadow.program import Program
-from ulprit._shadow.tape import Arguments, Node, UnfollowableError
 from ulprit._stress.trial import Generator, SkipError, Trial
+from ulprit._tape.nodes import Node, UnfollowableError
+from ulprit._values.calls import Call, Inputs, arrays_of
 
 # Within 256 times of float32's largest value, honest kernels overflow by merely reordering a product.
 NEAR_TOP = 2.0**120

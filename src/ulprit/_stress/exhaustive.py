@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ulprit import _arrays
-from ulprit._budget import editing
-from ulprit._budget.editing import Floats
-from ulprit._shadow.ops import Kind
-from ulprit._shadow.program import Program
-from ulprit._shadow.tape import Node
+from ulprit._aten.ops import Kind
+from ulprit._error_model.program import Program
 from ulprit._stress.bench import NEAR_TOP, Bench
 from ulprit._stress.trial import SkipError, Trial
+from ulprit._tape.nodes import Node
+from ulprit._values import arrays as _arrays
+from ulprit._values import editing
+from ulprit._values.editing import Floats
 
 _MOST_BATCHES = 64
 

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator
 
-from ulprit._budget import editing
-from ulprit._shadow.inputs import arrays_of
-from ulprit._shadow.ops import Kind
-from ulprit._shadow.program import Program
+from ulprit._aten.ops import Kind
+from ulprit._error_model.program import Program
 from ulprit._stress import layouts, values
 from ulprit._stress.bench import Bench, work_of
 from ulprit._stress.trial import Sizes, SkipError, Trial
 from ulprit._stress.values import Change
+from ulprit._values import editing
+from ulprit._values.calls import arrays_of
 
 FAMILIES = (
     "scales", "offsets", "signs", "constants", "outliers", "zeros", "subnormals", "ties", "masks", "sizes",

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ulprit import _arrays, _files, _trees
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
-from ulprit._shadow.inputs import Call, arrays_of
+from ulprit._runtime import files
+from ulprit._values import arrays, trees
+from ulprit._values.calls import Call, arrays_of
 
 # An input of at most this many elements is spelled out in the report.
 _INLINE = 64
@@ -39,7 +40,7 @@ def _binding(role: str, function: Callable[..., Any]) -> tuple[str, bool]:
 
 
 def _literal(array: Any) -> str:
-    values = _arrays.to_torch(array)
+    values = arrays.to_torch(array)
     return f"torch.tensor({values.tolist()!r}, dtype={values.dtype})".replace("inf", "torch.inf").replace(
         "nan", "torch.nan"
     )
@@ -100,7 +101,7 @@ class Regression:
 
     def _source(self, flat: Callable[[str, Any], str], imports: str = "", load: str = "") -> str:
         names = {id(array): name for name, array in self._arrays.items()}
-        args = _trees.transform(
+        args = trees.transform(
             lambda v: _Source(_rebuilt(v, flat(names[id(v)], v))) if id(v) in names else v, self._call[0]
         )
         helper = "strided(" in repr(args).replace("as_strided(", "")
@@ -125,8 +126,8 @@ class Regression:
         load = f"    stored = load_file(Path(__file__).with_name({stored.name!r}))\n"
         imports = "from pathlib import Path\n\nfrom safetensors.torch import load_file\n"
         source = self._source(lambda name, _: f"stored[{name!r}]", imports, load)
-        _files.write(stored, save({name: _arrays.to_torch(array) for name, array in self._arrays.items()}))
-        _files.write(path, source)
+        files.write(stored, save({name: arrays.to_torch(array) for name, array in self._arrays.items()}))
+        files.write(path, source)
         return source
 
 

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from ulprit._diagnosis import diagnosed, with_causes
+from ulprit._error_model.program import Program
 from ulprit._results.report import Diagnosis, Report
 from ulprit._results.verdict import Cause
-from ulprit._shadow.program import Program
 from ulprit._stress import exhaustive, plan, shrink
 from ulprit._stress.bench import FAINT, GROSS, Bench, Outcome
 from ulprit._stress.trial import SkipError, Trial

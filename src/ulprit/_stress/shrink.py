@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from ulprit._budget import editing
 from ulprit._stress.bench import Bench, Outcome
 from ulprit._stress.trial import Trial
+from ulprit._values import editing
 
 _WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256)
 # Twelve halvings place an edge within 1% even in a range of 2^40.

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ulprit._budget import editing
 from ulprit._errors import UsageError
-from ulprit._seeding import seeded
-from ulprit._shadow.inputs import Call, arrays_of, as_call
+from ulprit._runtime.seeding import seeded
 from ulprit._stress import layouts
 from ulprit._stress.values import Change
+from ulprit._values import editing
+from ulprit._values.calls import Call, arrays_of, as_call
 
 Sizes = dict[str, int]
 Range = tuple[float, float]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulprit._budget.editing import Floats
+from ulprit._values.editing import Floats
 from ulprit.formats import Format
 
 _HOSTILE_SCALE, _HOSTILE_OFFSET = 256.0, 16.0

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ulprit import _arrays, _native
+from ulprit import _native
 from ulprit._errors import UsageError
+from ulprit._values import arrays
 from ulprit.formats import Format
 from ulprit.safe import _storage
 
@@ -24,7 +25,7 @@ def cast_no_underflow(x: Any, dtype: object) -> Any:
     stored = _storage.dtype_like(x, target)
     # The one unsigned format has no zero.
     can_underflow = target.signed and source.smallest_subnormal < target.smallest_subnormal
-    if not _arrays.is_torch(x):
+    if not arrays.is_torch(x):
         if not can_underflow:
             return x.astype(stored)
         array = np.asarray(x)
@@ -54,9 +55,9 @@ def cast_no_underflow(x: Any, dtype: object) -> Any:
 
 
 def _operands(x: Any, out: Any, source: Format, target: Format) -> tuple[Any, ...]:
-    codes = _arrays.as_array(out).bits
+    codes = arrays.as_array(out).bits
     order = _storage.memory_order(codes)
-    bits = _arrays.as_array(x).bits
+    bits = arrays.as_array(x).bits
     return bits.transpose(order), _native.codec(source), _storage.encoding(target), codes.transpose(order)
 
 

@@ -4,8 +4,9 @@ import math
 import numbers
 from typing import TYPE_CHECKING, Any
 
-from ulprit import _arrays, _native
+from ulprit import _native
 from ulprit._errors import UnsupportedTypeError, UsageError
+from ulprit._values import arrays
 from ulprit.formats import Format
 from ulprit.safe import _reduce, _storage
 from ulprit.safe._cast import cast_no_underflow
@@ -25,7 +26,7 @@ def exponential_(x: "Tensor", lambd: float = 1, *, generator: "Generator | None"
     On the CPU every other value, and the generator's end state, are PyTorch's own.
     """
     format = _check_tensor(x, "exponential_", generator)
-    if _arrays.is_torch(lambd) and lambd.numel() == 1:
+    if arrays.is_torch(lambd) and lambd.numel() == 1:
         lambd = lambd.item()
     if not isinstance(lambd, numbers.Real) or not lambd > 0:
         raise UsageError(f"lambd must be a positive number, not {lambd!r}.")
@@ -48,7 +49,7 @@ def exponential_(x: "Tensor", lambd: float = 1, *, generator: "Generator | None"
 
 
 def _check_tensor(x: Any, function: str, generator: object) -> Format:
-    if not _arrays.is_torch(x):
+    if not arrays.is_torch(x):
         raise UnsupportedTypeError(f"safe.{function} takes a PyTorch tensor, not {type(x).__name__}.")
 
     import torch
@@ -126,7 +127,7 @@ def _check_shapes(weights: "Tensor", count: Any, replacement: bool, out: Any) ->
     if not replacement and int(count) > categories:
         raise UsageError(f"Cannot draw {count} of {categories} categories without replacement.")
     if out is not None and not (
-        _arrays.is_torch(out) and (out.dtype, out.device) == (torch.int64, weights.device)
+        arrays.is_torch(out) and (out.dtype, out.device) == (torch.int64, weights.device)
     ):
         raise UsageError("out must be an int64 tensor on the device of the probabilities.")
 
@@ -170,9 +171,9 @@ def _native_winner(weights: "Tensor", noise: "Tensor") -> "Tensor":
     import torch
 
     drawn = weights.new_empty((*weights.shape[:-1], 1), dtype=torch.int64)
-    top, bottom = (_arrays.as_array(torch.atleast_2d(x)) for x in (weights, noise))
+    top, bottom = (arrays.as_array(torch.atleast_2d(x)) for x in (weights, noise))
     codec, encoding = _native.codec(top.format), _storage.encoding(top.format)
-    _native.core.safe_race(top.bits, bottom.bits, codec, encoding, _arrays.as_array(drawn).bits)
+    _native.core.safe_race(top.bits, bottom.bits, codec, encoding, arrays.as_array(drawn).bits)
     return drawn
 
 

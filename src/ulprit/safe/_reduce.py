@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit import _arrays, _native
+from ulprit import _native
 from ulprit._errors import UnsupportedTypeError, UsageError
+from ulprit._values import arrays
 from ulprit.formats import Format
 from ulprit.safe import _storage
 
@@ -73,7 +74,7 @@ def _reduce(name: str, x: Any, dim: _Dim, keepdim: bool, dtype: object, correcti
     shape = tuple([1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes])
     divisor = builtins.max(0, count - correction) if name in ("mean", "var") else 1
     plan = Plan(name, axes, shape, divisor if count or name == "sum" else 0, source, target)
-    if not _arrays.is_torch(x):
+    if not arrays.is_torch(x):
         out = np.empty(shape, _storage.dtype_like(x, target))
         return _fill(out, x, plan)[()]
 
@@ -105,8 +106,8 @@ def _axes(dim: Any, ndim: int) -> tuple[int, ...]:
 
 
 def _fill(out: Any, x: Any, plan: Plan) -> Any:
-    values = _statistic(_arrays.as_array(x).bits, plan)
-    _storage.narrow_into(_arrays.as_array(out).bits.reshape(values.shape), values, plan.target)
+    values = _statistic(arrays.as_array(x).bits, plan)
+    _storage.narrow_into(arrays.as_array(out).bits.reshape(values.shape), values, plan.target)
     return out
 
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit import _arrays, _native, formats
+from ulprit import _native, formats
 from ulprit._errors import UnsupportedTypeError
+from ulprit._values import arrays
 from ulprit.formats import Format
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 def format_of(x: Any, function: str) -> Format:
     """The format of a real, dense PyTorch or NumPy array; anything else is refused."""
-    if _arrays.is_torch(x):
+    if arrays.is_torch(x):
         if x.is_nested or x.layout is not sys.modules["torch"].strided:
             raise UnsupportedTypeError(f"safe.{function} takes dense tensors, not sparse or nested ones.")
     elif not isinstance(x, (np.ndarray, np.generic)):
@@ -26,7 +27,7 @@ def format_of(x: Any, function: str) -> Format:
         )
     elif "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
         raise UnsupportedTypeError(f"safe.{function} would ignore the mask. Pass x.filled(...) instead.")
-    format, is_complex = _arrays.describe(x.dtype)
+    format, is_complex = arrays.describe(x.dtype)
     if is_complex or format.packed:
         raise UnsupportedTypeError(f"safe.{function} takes one real number per element, not {x.dtype}.")
     return format
@@ -41,7 +42,7 @@ def float_format(dtype: object, what: str) -> Format:
 
 def dtype_like(x: object, format: Format) -> Any:
     """The format's dtype in the framework of `x`."""
-    return _arrays.torch_dtype(format) if _arrays.is_torch(x) else _numpy_dtype(format)
+    return arrays.torch_dtype(format) if arrays.is_torch(x) else _numpy_dtype(format)
 
 
 @functools.cache

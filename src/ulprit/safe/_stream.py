@@ -6,7 +6,8 @@ import threading
 import numpy as np
 import torch
 
-from ulprit import _arrays, _native
+from ulprit import _native
+from ulprit._values import arrays
 from ulprit.safe import _storage
 
 _WORDS = 624
@@ -30,7 +31,7 @@ def _fill(x: torch.Tensor, rate: float, generator: torch.Generator) -> bool:
     words, used = state["words"].astype(np.uint32), _WORDS + 1 - int(state["left"])
     if used not in (_WORDS, int(state["next"])):
         return False
-    array = _arrays.as_array(x)
+    array = arrays.as_array(x)
     used = _native.core.safe_exponential(words, used, rate, _storage.encoding(array.format), array.bits)
     state["words"], state["next"], state["left"] = words, used, _WORDS + 1 - used
     with _commit:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ulprit import _arrays
+from ulprit._values import arrays
 from ulprit.formats import Format
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def _narrow(wide: Tensor, target: Format) -> Tensor:
         inside = fixed.clamp(target.min, target.max)
         # Like any rounding, saturation passes the gradient on.
         wide = torch.where(inside == fixed, wide, inside + (wide - fixed).nan_to_num(0.0))
-    return wide.to(_arrays.torch_dtype(target))
+    return wide.to(arrays.torch_dtype(target))
 
 
 class Differentiable(torch.autograd.Function):

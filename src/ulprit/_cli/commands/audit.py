@@ -82,7 +82,7 @@ def _write_page(result: "Result", path: Path) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ulprit import _script
+    from ulprit._runtime import scripts
 
     script, *args = _split(options)
     # The script may change the working folder.
@@ -105,7 +105,7 @@ def run(options: argparse.Namespace) -> int:
             contract=targets.load(options.contract) if options.contract else None,
         )
         try:
-            outcome = _script.run(script, args, audit)
+            outcome = scripts.run(script, args, audit)
             outcome.print_error()
             raised = traceback.format_exception_only(outcome.error) if outcome.error is not None else []
             ended = Script(status=outcome.status, error="".join(raised).strip() or None)

@@ -79,8 +79,8 @@ def _dtypes(stated: list[str] | None, generator: Callable[..., Any], target: str
 
 def _judge(options: argparse.Namespace) -> "dict[str, Report]":
     import ulprit
-    from ulprit import _arrays
-    from ulprit._seeding import seeded
+    from ulprit._runtime.seeding import seeded
+    from ulprit._values import arrays
 
     # Both before the user's files load, so that misuse and a missing PyTorch are named as such.
     search, check = _stress_options(options), ulprit.check
@@ -93,7 +93,7 @@ def _judge(options: argparse.Namespace) -> "dict[str, Report]":
     }
     reports = {}
     for name in _dtypes(options.dtype, generator, options.inputs):
-        dtype = _arrays.torch_dtype(name)
+        dtype = arrays.torch_dtype(name)
         if options.stress:
             reports[name] = ulprit.stress(kernel, reference, generator, dtype=dtype, **shared, **search)
         else:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit import _arrays
 from ulprit._errors import UsageError
 from ulprit._readers import model
+from ulprit._values import arrays
 
 UNSIGNED = (
     r"(?:0[xX][0-9a-fA-F]++\.?[0-9a-fA-F]*+[pP][-+]?[0-9]++"
@@ -151,7 +151,7 @@ class Numbers:
         integers = None if is_complex or factor != 1 else self._exact_integers(values)
         stored = shape + (2,) * is_complex
         with np.errstate(over="ignore", invalid="ignore"):
-            data = _arrays.as_array((values * factor if integers is None else integers).reshape(stored))
+            data = arrays.as_array((values * factor if integers is None else integers).reshape(stored))
         data = data._replace(complex=is_complex)
         axes = list(zip(shape, gaps or [None] * len(shape), strict=True))
         positions = tuple(np.arange(n) if gap is None else np.r_[:gap, gap - n : 0] for n, gap in axes)

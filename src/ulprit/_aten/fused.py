@@ -1,0 +1,81 @@
+"""Finds the formula of a fused op: one of `formulas`, or else PyTorch's own decomposition."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+
+from ulprit._aten import ops
+from ulprit._aten.formulas import FORMULAS, Formula
+from ulprit._aten.schemas import Arguments, invoke, substitute, written_names
+
+
+def states(op: Any, arguments: Arguments) -> tuple[str, ...]:
+    """The arguments that an op updates beside giving its results. Its formula updates copies of them."""
+    outs = {a.name for a in op._schema.arguments if a.is_out}
+    if not op._schema.returns:
+        return ()
+    return tuple(name for name in written_names(op, arguments) if name not in outs and name != "self")
+
+
+def find(op: Any, name: str, arguments: Arguments) -> Formula | None:
+    if name in ("add", "sub", "rsub"):
+        return functools.partial(_scaled_add, name) if arguments["alpha"] != 1 else None
+    if name.startswith("_foreach_"):
+        return functools.partial(_for_each, op, name.removeprefix("_foreach_"))
+    if name in FORMULAS and "momentum" in arguments:
+        return lambda a: FORMULAS[name]({"training": "_no_" not in name} | a)
+    if name in FORMULAS:
+        return FORMULAS[name]
+    if ops.classify(name, arguments, False) is not None:
+        return None
+    pure = _without_mutation(op, name) if op._schema.is_mutable and not states(op, arguments) else op
+    decomposition = decomposition_table.get(pure)
+    if decomposition is None:
+        return None
+    return lambda arguments: invoke(_Decomposed(pure._schema, decomposition), arguments)
+
+
+class _Decomposed:
+    def __init__(self, schema: Any, function: Callable[..., Any]) -> None:
+        self._schema, self._function = schema, function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._function(*args, **{key: value for key, value in kwargs.items() if value is not None})
+        # A list of tensors is one result.
+        return tuple(result) if len(self._schema.returns) > 1 else substitute(lambda item: item, result)
+
+
+def _without_mutation(op: Any, name: str) -> Any:
+    def signature(candidate: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in candidate._schema.arguments if not a.is_out]
+
+    packet = getattr(torch.ops.aten, name, None)
+    candidates = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((c for c in candidates if not c._schema.is_mutable and signature(c) == signature(op)), None)
+
+
+def _scaled_add(name: str, a: Arguments) -> Any:
+    first, second = (a["other"], a["self"]) if name == "rsub" else (a["self"], a["other"])
+    return first + second * (a["alpha"] if name == "add" else -a["alpha"])
+
+
+def _for_each(op: Any, name: str, a: Arguments) -> list[Tensor]:
+    """The plain op on each tensor of the lists."""
+    schema = op._schema.arguments
+    plain = {"norm": "linalg_vector_norm", "zero": "zeros_like"}.get(name, name)
+    function = getattr(torch.ops.aten, plain, None)
+    if function is None or op._overloadname.endswith("out"):
+        raise NotImplementedError
+    keywords = {s.name: a[s.name] for s in schema if s.kwarg_only and a[s.name] != s.default_value}
+    if name in ("addcmul", "addcdiv"):
+        return [function(x, y, z, value=value) for x, y, z, value in _rows([a[s.name] for s in schema])]
+    return [function(*row, **keywords) for row in _rows([a[s.name] for s in schema if not s.kwarg_only])]
+
+
+def _rows(columns: list[Any]) -> list[list[Any]]:
+    count = max(len(column) for column in columns if isinstance(column, list))
+    return [[column[i] if isinstance(column, list) else column for column in columns] for i in range(count)]

@@ -1,0 +1,89 @@
+"""Additions whose error follows their operands, not their result, because a kernel may regroup them."""
+
+import torch
+from torch import Tensor
+
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments
+from ulprit._error_model.sums import FLOAT32_ROUNDOFF, RANDOM_WALK
+from ulprit._tape.nodes import Node, Ref, Slot
+
+_ADDITIONS = ("add", "sub", "rsub")
+# The root mean square error of one rounding, as a share of u |value|.
+_ONE_ROUNDING = 0.43
+# The usual erf (Abramowitz and Stegun 7.1.26) is off by up to 1.5e-7 before its own roundings, and
+# tanh as 2 sigmoid(2x) - 1 by a rounding or two at 1.
+_SIGMOID_ERRORS = {"erf": 1e-7, "tanh": 5e-8}
+
+
+def _adds(node: Node) -> bool:
+    # The cast that ends a formula bears the fused op's name.
+    return node.name in _ADDITIONS and node.kind is Kind.ARITHMETIC
+
+
+def _size(value: object) -> Tensor:
+    return (
+        torch.as_tensor(value, dtype=None if isinstance(value, Tensor) else torch.complex128).abs().double()
+    )
+
+
+class Additions:
+    """Sees a run's nodes in order. Knows three patterns:
+
+    - a + b + c may be added in any order, so it errs by a rounding of its largest operand;
+    - x - mean(x) and x - max(x) may be folded into other arithmetic or kept as a running figure, so each
+      element errs by about as much as the figure that is taken off;
+    - 1 + erf(x) and 1 + tanh(x) may come from an approximation whose error is absolute, as in most GELUs.
+    """
+
+    def __init__(self, roundoff: float, nodes: list[Node] | None) -> None:
+        self._roundoff = roundoff
+        self._added = None if nodes is None else {r.slot for n in nodes if _adds(n) for r in n.inputs}
+        self._data: set[Slot] = set()
+        self._largest: dict[Ref, Tensor] = {}
+        self._sigmoids: dict[Slot, float] = {}
+        self._centres: dict[Slot, float] = {}
+
+    def sigma(self, node: Node, arguments: Arguments, result: Tensor) -> Tensor | None:
+        # Constants such as positions are the same for every kernel, and are mostly exact.
+        if not any(
+            ref.slot in self._data or (ref.slot.initial is not None and ref.real) for ref in node.inputs
+        ):
+            return None
+        out = node.outputs[0]
+        self._data.update(ref.slot for ref in node.outputs)
+        self._note_centre(node, arguments, result)
+        if node.name in _SIGMOID_ERRORS:
+            self._sigmoids[out.slot] = _SIGMOID_ERRORS[node.name]
+        if not (_adds(node) and out.real):
+            return None
+        inherited = [self._largest.pop(ref) for ref in node.inputs if ref in self._largest]
+        added_to = self._added is None or out.slot in self._added
+        sigma = None
+        if inherited or added_to:
+            largest = torch.maximum(_size(arguments["self"]), _size(arguments["other"]))
+            for size in inherited:
+                largest = torch.maximum(largest, size)
+            if added_to:
+                self._largest[out] = largest
+            if inherited:
+                sigma = largest * (_ONE_ROUNDING * self._roundoff)
+        if node.inputs[0].slot in self._sigmoids and node.arguments["other"] == 1:
+            # Toward the ends of the range, the library function's own ULPs are that large already.
+            sigma = (1 - arguments["self"].abs()).clamp_min(0) * self._sigmoids[node.inputs[0].slot]
+        centre = node.arguments["other"]
+        if node.name == "sub" and isinstance(centre, Ref) and centre.slot in self._centres:
+            own = _size(arguments["other"]) * self._centres[centre.slot]
+            if own.numel() < result.numel():
+                sigma = own if sigma is None else torch.hypot(own, sigma)
+        return sigma
+
+    def _note_centre(self, node: Node, arguments: Arguments, result: Tensor) -> None:
+        slot, first = node.outputs[0].slot, node.inputs[0]
+        if node.kind is Kind.SUM:
+            count = arguments["self"].numel() / max(result.numel(), 1)
+            self._centres[slot] = RANDOM_WALK * self._roundoff * count**0.5
+        elif node.name in ("amax", "max"):
+            self._centres[slot] = FLOAT32_ROUNDOFF
+        elif first.slot in self._centres and len(node.inputs) == 1 and node.name in ("cast", "mul", "div"):
+            self._centres[slot] = self._centres[first.slot]

@@ -1,0 +1,175 @@
+"""One noisy run: each op gets the errors that the survey found it may make."""
+
+import math
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ulprit._aten import ops
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments, each
+from ulprit._error_model import selection
+from ulprit._error_model.survey import FLOAT32, TF32, Facts, Survey, decides, decides_path, is_quantizer, tiny
+from ulprit._tape import rounding
+from ulprit._tape.nodes import Node, Ref, Slot
+from ulprit.formats import Format
+
+# A library function's own error is uniform over this many ULPs (a standard error of 1), and all its
+# results share a further error with a standard error of this many.
+_LIBRARY_WIDTH, _LIBRARY_SHARED = 3.5, 0.6
+# exp(x) is mostly 2^(x log2 e): one rounding of the argument, and one of the constant.
+_ARGUMENT_WIDTH = 2.0
+# A whole exponent, degree or flag is exact: a hair off, a negative base has no power.
+_WHOLE = ("exponent", "n", "is_target")
+# Stochastic rounding has twice the variance of rounding to nearest.
+_STOCHASTIC_WIDTH = math.sqrt(2)
+# Hardware cuts an operand to TF32 and does not round it: half an ULP, one way.
+_TF32_SHARED = 0.5
+# A decision sees its arguments' errors this many times over. A flip that an honest kernel makes once in
+# a million then happens in one run in six, so 48 runs meet it.
+_STRETCH = 5.0
+# A backward pass finds a maximum again by `x == x.amax()`, which must hold for some element in every run.
+_UNSTRETCHED = frozenset({"eq", "ne", "amax", "amin", "aminmax", "max", "min", "median", "nanmedian"})
+# Far above float64's rounding, and far below float32's.
+_SAME = 2.0**-44
+# How often a cast to 8 bits or fewer is made, and not kept wider.
+_QUANTIZED = 0.75
+
+
+def _stretch(value: Tensor, exact: Tensor, factor: float) -> Tensor:
+    moved = torch.lerp(exact, value, factor)
+    if value.is_complex():
+        return torch.where(moved.isfinite(), moved, value)
+    # A whole step is an earlier decision that flipped, not a small error. Nor is an infinite one.
+    return torch.where((value - exact).frac_().abs_() > 0, moved, value)
+
+
+def _shake(node: Node, name: str, value: Tensor, rng: random.Random) -> Tensor:
+    """The op's own error, as one of its argument. With one seed, what is equal in two arguments stays so."""
+    width = _LIBRARY_WIDTH if node.estimated else _ARGUMENT_WIDTH
+    moved = rounding.perturb(value, FLOAT32, rng, width=width, always=True)
+    if name in _WHOLE and not value.is_complex():
+        return torch.where(value == value.round(), value, moved)
+    return moved
+
+
+class Noise:
+    """The policy of a noisy run. With `live`, the tape is being written anew and may take another path."""
+
+    def __init__(self, survey: Survey, seed: str, results: set[Slot], live: Survey | None = None) -> None:
+        self._survey, self._live, self._results = survey, live, results
+        self._rng = random.Random(seed)
+        self._on_path = True
+        self.unrounded: list[tuple[Node, Ref, Tensor]] = []
+        """Results that were rounded for later ops, as they were before."""
+
+    def __call__(self, node: Node, arguments: Arguments) -> list[Tensor]:
+        facts = (
+            self._survey.facts[node.index] if self._live is None else self._study(self._live, node, arguments)
+        )
+        if not facts.noisy:
+            return node.call(arguments)
+        results = facts.results if facts.fixed and facts.results else self._compute(node, facts, arguments)
+        if not node.outputs:
+            return results
+        # A cast may hand back its argument, and the survey's results serve every run.
+        fresh = not facts.fixed and node.kind is not Kind.CAST
+        pairs = enumerate(zip(node.outputs, results, strict=True))
+        return [
+            self._err(node, facts, i, result, fresh) if ref.real else result for i, (ref, result) in pairs
+        ]
+
+    def _study(self, live: Survey, node: Node, arguments: Arguments) -> Facts:
+        facts, exact = live.study(node, arguments, node.call(arguments)), self._survey.facts.get(node.index)
+        if exact is None or [(r.shape, r.dtype) for r in exact.node.inputs] != [
+            (r.shape, r.dtype) for r in node.inputs
+        ]:
+            self._on_path = False
+        elif decides_path(node):
+            pairs = zip(each(Tensor, list(facts.anchors.values())), exact.anchors.values(), strict=False)
+            self._on_path &= all(a.is_floating_point() or torch.equal(a, b) for a, b in pairs)
+        if self._on_path and exact is not None and exact.node.name == node.name:
+            facts.anchors, facts.results, node.last = exact.anchors, exact.results, exact.node.last
+        else:
+            facts.anchors, facts.results = {}, None
+        return facts
+
+    def _compute(self, node: Node, facts: Facts, arguments: Arguments) -> list[Tensor]:
+        arguments = arguments | {
+            name: self._operand(node, arguments[name], format) for name, format in facts.operands.items()
+        }
+        if node.estimated or (facts.library and node.name in ops.SENSITIVE):
+            seed = self._rng.getrandbits(63)
+            arguments |= {
+                name: _shake(node, name, arguments[name], random.Random(seed))
+                for name, given in node.arguments.items()
+                if isinstance(given, Ref) and given.real and (name == "self" or name not in node.written)
+            }
+        if node.name in _UNSTRETCHED and node.kind is not Kind.SELECT:
+            return node.call(arguments)
+        deciding = arguments | {
+            name: _stretch(arguments[name], exact, _STRETCH)
+            for name, exact in facts.anchors.items()
+            if name in arguments and decides(node) and (exact.is_floating_point() or exact.is_complex())
+        }
+        if node.kind is Kind.SELECT:
+            return selection.select(node, arguments, deciding, self._rng.getrandbits(63))
+        if node.kind is Kind.KINK and facts.anchors and facts.results:
+            # Shrinking the response again gives a flat side its share. A slope stays as it is, to the bit.
+            pairs = zip(node.call(deciding), facts.results, strict=True)
+            shrunk = [_stretch(y, exact, 1 / _STRETCH) for y, exact in pairs]
+            return [
+                torch.where((y - plain).abs() <= _SAME * y.abs(), plain, y)
+                for y, plain in zip(shrunk, node.call(arguments), strict=True)
+            ]
+        return node.call(arguments if node.kind is Kind.KINK else deciding)
+
+    def _operand(self, node: Node, value: Any, format: Format) -> Any:
+        if not isinstance(value, Tensor):
+            # A threshold matters just where it is rounded onto a value, so it must reach both neighbours.
+            width = 3.0 if node.kind is Kind.JUMP else 1.0
+            return rounding.perturb(
+                torch.tensor(value, dtype=torch.float64), format, self._rng, width=width
+            ).item()
+        offset = self._rng.gauss(0, _TF32_SHARED) if format is TF32 else 0.0
+        return rounding.perturb(
+            value, format, self._rng, tiny=tiny(format, self._survey.contract), offset=offset
+        )
+
+    def _err(self, node: Node, facts: Facts, index: int, result: Tensor, fresh: bool) -> Tensor:
+        ref, contract, rng = node.outputs[index], self._survey.contract, self._rng
+        if facts.spreads:
+            sigma, shared = facts.spreads[index]
+            result, fresh = rounding.scatter(result, sigma, rng, shared, fresh), True
+        if facts.library:
+            shared, low = rng.gauss(0, _LIBRARY_SHARED), tiny(FLOAT32, contract)
+            result = rounding.perturb(
+                result,
+                FLOAT32,
+                rng,
+                tiny=low,
+                width=_LIBRARY_WIDTH,
+                offset=shared,
+                always=True,
+                in_place=fresh,
+            )
+            fresh = True
+            if ref.format is FLOAT32:
+                return result
+        if (
+            node.last
+            or not node.rounds
+            or (node.kind is Kind.ARITHMETIC and ref.slot in self._survey.swamped)
+        ):
+            return result
+        if ref.slot in self._results and not ref.slot.mutable:
+            self.unrounded.append((node, ref, result))
+            fresh = False
+        if is_quantizer(node):
+            deciding = _stretch(result, facts.anchors["self"].double(), _STRETCH) if facts.anchors else result
+            return rounding.quantize(deciding, ref.format) if rng.random() < _QUANTIZED else result
+        width = _STOCHASTIC_WIDTH if contract.stochastic_rounding else 1.0
+        low, always = tiny(ref.format, contract), facts.everywhere
+        return rounding.perturb(result, ref.format, rng, tiny=low, width=width, always=always, in_place=fresh)

@@ -1,0 +1,353 @@
+"""A reference on given inputs: its own run, its exact value, and as many noisy runs as are asked for."""
+
+import contextlib
+import math
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ulprit._aten import ops
+from ulprit._aten.schemas import Arguments, each
+from ulprit._contract import Contract
+from ulprit._error_model import ambiguity
+from ulprit._error_model.noise import Noise
+from ulprit._error_model.survey import Survey, decides_path, is_quantizer
+from ulprit._tape import rounding
+from ulprit._tape.machine import Machine, Policy, ShapeChangedError
+from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, prune, wide
+from ulprit._tape.record import Recorder
+from ulprit._tape.storages import raw
+from ulprit._values import arrays, trees
+from ulprit._values.calls import Inputs, arrays_of
+
+
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """Sets aside the caller's grad mode, inference mode and default device."""
+    elsewhere = torch.get_default_device().type != "cpu"
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.device("cpu") if elsewhere else contextlib.nullcontext(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def keeping_random_state(values: list[Any]) -> Iterator[None]:
+    """Puts back PyTorch's, NumPy's and Python's generators, and those among `values`."""
+    devices = {v.device for v in values if isinstance(v, Tensor) and not v.is_cpu}
+    states = [(torch.get_device_module(d), d, torch.get_device_module(d).get_rng_state(d)) for d in devices]
+    generators = [
+        (g, g.get_state()) for g in (torch.default_generator, *values) if isinstance(g, torch.Generator)
+    ]
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+        for generator, state in generators:
+            generator.set_state(state)
+        for module, device, state in states:
+            module.set_rng_state(state, device)
+
+
+def _host_random_state() -> bytes:
+    return pickle.dumps((np.random.get_state(), random.getstate()))
+
+
+def _constants(nodes: list[Node], made: set[Slot]) -> list[bytes | str]:
+    """The floats that Python code put on a tape: scalars, and the slots among `made`."""
+    scalars = [repr(x) for node in nodes for x in each(float, list(node.arguments.values()))]
+    slots = dict.fromkeys(ref.slot for node in nodes for ref in node.inputs if ref.slot in made)
+    return [*scalars, *(arrays.as_array(slot.initial).bits.tobytes() for slot in slots)]
+
+
+@dataclass(frozen=True)
+class Result:
+    """An output of the reference, or an argument that it changed."""
+
+    name: str
+    path: trees.Path | None
+    """Its place among the outputs; None for an argument."""
+    value: Any
+    """From the reference's own run."""
+    source: Ref | Tensor | None
+    """Where its shadow is; a tensor for a Python number; None for what is not a number."""
+
+
+@dataclass
+class _Recording:
+    recorder: Recorder
+    results: list[Result]
+    arguments: dict[str, Ref]
+    drew: bool
+    """Whether Python's or NumPy's generator moved."""
+
+    @property
+    def refs(self) -> list[Ref]:
+        return [result.source for result in self.results if isinstance(result.source, Ref)]
+
+    def read(self, machine: Machine) -> list[Tensor]:
+        sources = [result.source for result in self.results if result.source is not None]
+        return [machine.read(source) if isinstance(source, Ref) else source for source in sources]
+
+
+def exactly(node: Node, arguments: Arguments) -> list[Tensor]:
+    return node.call(arguments)
+
+
+def as_written(node: Node, arguments: Arguments) -> list[Tensor]:
+    """The policy of a kernel that is honest by construction: exact ops, each rounded to its dtype."""
+    results = node.call(arguments)
+    if not node.rounds:
+        return results
+    pairs = zip(node.outputs, results, strict=True)
+    return [rounding.quantize(result, ref.format) if ref.real else result for ref, result in pairs]
+
+
+class Program:
+    """If the reference cannot be followed, `obstacle` says why, and only `results` is of use."""
+
+    def __init__(self, reference: Callable[..., Any], inputs: Inputs, contract: Contract, seed: int) -> None:
+        self.inputs, self.contract = inputs, contract
+        self._reference, self._seed = reference, seed
+        self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._first = self._record_first()
+        self.results, self.arguments = self._first.results, self._first.arguments
+        self.obstacle = self._first.recorder.obstacle or (self.hidden_work() if self._first.drew else None)
+        self.nodes: list[Node] = []
+        self.truth: list[Tensor] = []
+        self.live = False
+        """Whether the reference must run again for each shadow run, as its path depends on its values."""
+        self._known: dict[Slot, Tensor] = {}
+        self._varying: list[Node] = []
+        if self.obstacle is None:
+            try:
+                self._find_truth()
+                self._refuse_ambiguity()
+            except UnfollowableError as error:
+                self.obstacle = str(error)
+
+    def _record_first(self) -> _Recording:
+        loaded = "torch._dynamo" in sys.modules
+        try:
+            return self._record(Recorder())
+        except Exception:
+            if loaded or "torch._dynamo" not in sys.modules:
+                raise
+        # The reference loaded the compiler itself (`torch.cond` does), too late for it to be kept out.
+        return self._record(Recorder())
+
+    def _record(self, recorder: Recorder) -> _Recording:
+        with torch.inference_mode(self._modes[1]), torch.set_grad_enabled(self._modes[0]):
+            args, kwargs = call = self.inputs.for_reference()
+            tensors, originals, storages = arrays_of(call), arrays_of(self.inputs.call), recorder.storages
+            arguments = {}
+            with recorder.noting_obstacles():
+                for name, tensor in tensors.items():
+                    if not storages.knows(tensor):
+                        kept = originals[name]
+                        storages.create(
+                            tensor, raw(kept) if isinstance(kept, Tensor) else raw(tensor).clone()
+                        )
+                    arguments[name] = storages.read(tensor)
+            values = [value for _, value in trees.leaves(call)]
+            try:
+                on_device = any(not tensor.is_cpu for tensor in tensors.values())
+                with keeping_random_state(values), recorder.recording(on_device):
+                    before = _host_random_state()
+                    output = self._reference(*args, **kwargs)
+                    drew = _host_random_state() != before
+                results = [
+                    _result(recorder, arguments, trees.label("output", path), path, value)
+                    for path, value in trees.leaves(output)
+                ]
+                results += [
+                    _result(recorder, arguments, name, None, tensor)
+                    for name, tensor in tensors.items()
+                    if (
+                        storages.changed(tensor)
+                        if recorder.obstacle is None
+                        else not same_bits(tensor, originals[name])
+                    )
+                ]
+            finally:
+                recorder.restore()
+        return _Recording(recorder, results, arguments, drew)
+
+    def _new_survey(self, nodes: list[Node] | None) -> Survey:
+        slots = {
+            ref.slot
+            for node in self.nodes
+            for ref in node.inputs
+            if ref.slot.initial is not None and ref.real
+        }
+        return Survey(self.contract, {arrays.describe(slot.dtype)[0] for slot in slots}, nodes)
+
+    def _find_truth(self) -> None:
+        self.nodes = prune(self._first.recorder.nodes, self._first.refs)
+        survey = self._survey = self._new_survey(self.nodes)
+        machine = Machine(survey)
+
+        def keep_what_runs_share(node: Node) -> None:
+            facts = survey.facts[node.index]
+            if facts.noisy and decides_path(node):
+                raise ShapeChangedError
+            if facts.noisy or any(ref.slot.mutable for ref in node.outputs):
+                self._varying.append(node)
+                steady = [
+                    ref.slot for ref in node.inputs if ref.slot not in survey.dirty and not ref.slot.mutable
+                ]
+                if survey.needs_arguments(node):
+                    self._known |= {slot: machine.memory[slot] for slot in steady}
+
+        try:
+            with on_host():
+                machine.run(self.nodes, self._first.refs, keep_what_runs_share)
+                self.truth = self._first.read(machine)
+        except ShapeChangedError:
+            self.live, self._known, self._survey = True, {}, self._new_survey(None)
+            recording, self.truth = self._run_live(self._survey)
+            self.nodes = prune(recording.recorder.nodes, recording.refs)
+            return
+        steady = [
+            ref.slot for ref in self._first.refs if ref.slot not in survey.dirty and not ref.slot.mutable
+        ]
+        self._known |= {slot: machine.memory[slot] for slot in steady}
+
+    def _refuse_ambiguity(self) -> None:
+        node = next((node for node in self.nodes if node.name in ops.AMBIGUOUS), None)
+        if node is None:
+            return
+        for period in (1, 2):
+            if any(map(ambiguity.differ, self.truth, self.replay(ambiguity.another_choice(period)))):
+                raise UnfollowableError(
+                    f"gives a result of {node.title} that is defined only up to a sign or an order. "
+                    "Return something that does not depend on it"
+                )
+
+    def _run_live(self, policy: Policy) -> tuple[_Recording, list[Tensor]]:
+        machine = Machine(policy)
+        try:
+            recording = self._record(Recorder(machine))
+        except Exception as error:
+            raise UnfollowableError(
+                f"fails when a value moves within its rounding error: {error!r}"
+            ) from error
+        if recording.recorder.obstacle is not None:
+            raise UnfollowableError(recording.recorder.obstacle)
+        with on_host():
+            values = recording.read(machine)
+        expected = [r.source.shape for r in self.results if r.source is not None]
+        if [value.shape for value in values] != expected:
+            raise UnfollowableError("gives outputs whose shape depends on how its values are rounded")
+        return recording, values
+
+    @property
+    def exact(self) -> bool:
+        """Whether no op but the last can err."""
+        return not (self.live or self._survey.dirty)
+
+    @property
+    def jumps(self) -> bool:
+        """Whether a small error can change a result by a whole step, or move it off a flat stretch."""
+        facts = self._survey.facts.values()
+        return any(
+            f.noisy and (f.anchors or f.ties or (is_quantizer(f.node) and not f.node.last)) for f in facts
+        )
+
+    @property
+    def opaque(self) -> list[str]:
+        return sorted({node.name for node in self.nodes if node.estimated})
+
+    @property
+    def work(self) -> int:
+        """How many elements a run computes."""
+        return sum(math.prod(ref.shape) for node in self.nodes for ref in node.outputs)
+
+    def noisy(self, run: int) -> list[Tensor]:
+        """The results of one noisy run, before their last rounding. The same `run` gives the same results."""
+        seed = f"{self._seed} {run}"
+        if self.live:
+            return self._run_live(Noise(self._survey, seed, set(), self._new_survey(None)))[1]
+        noise = Noise(self._survey, seed, {ref.slot for ref in self._first.refs})
+        machine = Machine(noise, self._known, self._survey.needs_arguments)
+        with on_host():
+            machine.run(self._varying, self._first.refs)
+            for node, ref, value in noise.unrounded:
+                del machine.memory[ref.slot]
+                machine.store(node, ref, value)
+            return self._first.read(machine)
+
+    def replay(self, policy: Policy, changed: dict[Slot, Tensor] | None = None) -> list[Tensor]:
+        """The results under another policy, or with other values in some of the inputs' slots."""
+        if self.live and not changed:
+            return self._run_live(policy)[1]
+        machine = Machine(policy, changed)
+        try:
+            with on_host():
+                machine.run(self.nodes, self._first.refs)
+                return self._first.read(machine)
+        except ShapeChangedError:
+            raise UnfollowableError("takes another path on other values") from None
+
+    def hidden_work(self) -> str | None:
+        """Runs the reference again, watching for work that no op does. Says what it saw, if anything."""
+        with keeping_random_state([]):
+            random.random(), np.random.random()
+            again = self._record(Recorder(verify=True))
+        first, second = self._first.recorder, again.recorder
+        if second.obstacle is not None:
+            return second.obstacle
+        if not all(first.storages.has_met(key) for key in second.storages.outside):
+            return "uses a tensor that is made by another thread or outside PyTorch"
+        before, after = (
+            _constants(prune(r.recorder.nodes, r.refs), r.recorder.lifted) for r in (self._first, again)
+        )
+        # A cache that the first run filled gives a shorter tape, and is harmless.
+        if len(before) == len(after) and before != after:
+            return "is random or keeps a state: its constants change between calls. Pass them as arguments"
+        return None
+
+
+def same_bits(a: Any, b: Any) -> bool:
+    first, second = arrays.as_array(a), arrays.as_array(b)
+    return first.format == second.format and np.array_equal(first.bits, second.bits)
+
+
+def _result(
+    recorder: Recorder, given: dict[str, Ref], name: str, path: trees.Path | None, value: Any
+) -> Result:
+    source: Ref | Tensor | None = None
+    with recorder.noting_obstacles():
+        if isinstance(value, Tensor):
+            ref = recorder.storages.read(value)
+            made = (
+                ref.slot.initial is None or ref.slot.mutable or ref.slot in {r.slot for r in given.values()}
+            )
+            if not made and ref.real and (recorder.python_format or recorder.storages.is_outside(value)):
+                raise UnfollowableError(f"does not compute {name} with PyTorch ops in its own thread")
+            # A module's buffer is about to be put back.
+            source, value = (
+                ref,
+                value.detach().clone() if recorder.storages.is_outside(value) else value.detach(),
+            )
+        elif isinstance(value, (bool, int)):
+            source = value = torch.tensor(value, device="cpu")
+        elif isinstance(value, (float, complex)):
+            dtype = recorder.python_format or torch.float64
+            dtype = dtype.to_complex() if isinstance(value, complex) else dtype.to_real()
+            source = torch.tensor(value, dtype=wide(dtype), device="cpu")
+            value = source.to(dtype)
+        elif arrays.is_array(value):
+            raise UnfollowableError(f"gives {name} as a {type(value).__name__}, not a PyTorch tensor")
+    return Result(name, path, value, source)

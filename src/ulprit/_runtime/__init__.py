@@ -1,0 +1,1 @@
+"""The process around ulprit: files, scripts, generators, the terminal and the environment."""

@@ -1,0 +1,1 @@
+"""A reference as a recorded program, and its replay in float64."""

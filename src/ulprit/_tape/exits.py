@@ -1,0 +1,78 @@
+"""Sees what a reference does above the dispatcher: chiefly, the ways out of PyTorch."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ulprit._aten.schemas import each
+from ulprit._tape.nodes import UnfollowableError, is_real
+
+_RAW = frozenset({"numpy", "__array__", "data_ptr", "__dlpack__"})
+_BUILDERS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+
+
+def _built(result: Tensor, items: list[Any]) -> Tensor:
+    """`torch.tensor([x, y])` reads tensors behind the dispatcher's back, so copy them again in its sight."""
+    if len(items) == result.numel():
+        for i, item in enumerate(items):
+            if isinstance(item, Tensor):
+                result.detach().view(-1)[i] = item.detach().reshape(())
+    return result
+
+
+class Listener(Protocol):
+    obstacle: str | None
+
+    def give_up(self, reason: str) -> None: ...
+
+    def hand_over(self, tensor: Tensor, name: str) -> Tensor: ...
+
+
+class Exits(TorchFunctionMode):
+    def __init__(self, listener: Listener) -> None:
+        super().__init__()
+        self._listener = listener
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "lstm":
+            # Without oneDNN, the layer is made of ops that have a float64 form.
+            enabled = torch._C._get_mkldnn_enabled()
+            torch._C._set_mkldnn_enabled(False)
+            try:
+                return func(*args, **kwargs)
+            finally:
+                torch._C._set_mkldnn_enabled(enabled)
+        if name in _BUILDERS and args and isinstance(args[-1], (list, tuple)):
+            return _built(func(*args, **kwargs), list(each((Tensor, int, float, complex), args[-1])))
+        if args and isinstance(args[0], Tensor) and self._listener.obstacle is None:
+            if name in _RAW and is_real(args[0].dtype):
+                self._listener.give_up(f"leaves PyTorch through .{name}(), where its rounding cannot be seen")
+            elif name in _RAW or name == "tolist":
+                with _disable_current_modes():
+                    values = self._listener.hand_over(args[0], name)
+                    if name == "tolist":
+                        return values.tolist()
+        return func(*args, **kwargs)
+
+
+class NumpyWatch:
+    """Notices `.numpy()` where `Exits` is switched off: inside a custom op or a backward pass.
+
+    The call reaches the dispatcher as `detach`, and afterwards fixes the storage's size.
+    """
+
+    def __init__(self) -> None:
+        self._detached: list[torch.UntypedStorage] = []
+
+    def see(self, op: Any, tensors: list[Tensor]) -> None:
+        if not all(storage.resizable() for storage in self._detached):
+            raise UnfollowableError("leaves PyTorch through .numpy(), where its rounding cannot be seen")
+        if not op.is_view:
+            self._detached = []
+        elif op._opname == "detach" and tensors[0].layout is torch.strided and is_real(tensors[0].dtype):
+            storage = tensors[0].untyped_storage()
+            self._detached = [storage] if storage.resizable() else []

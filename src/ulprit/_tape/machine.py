@@ -1,0 +1,133 @@
+"""Runs a tape on float64 shadows of its storages, on the host."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments, invoke, substitute
+from ulprit._tape import rounding
+from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, is_real, wide
+
+Policy = Callable[[Node, Arguments], list[Tensor]]
+"""Gives a node's results, and changes none of its arguments."""
+_PROMOTING = (Kind.ARITHMETIC, Kind.LIBRARY, Kind.JUMP, Kind.KINK, Kind.FFT)
+
+
+class ShapeChangedError(Exception):
+    """The shadow took another path than the recording, so the reference must be run along with it."""
+
+
+def reinterpret(node: Node, arguments: Arguments) -> list[Tensor]:
+    source, target = node.inputs[0], node.outputs[0]
+    values = arguments["self"]
+    stored = rounding.quantize(values, source.format).to(source.dtype) if source.real else values
+    raw = stored.contiguous().view(torch.uint8)[: target.shape[0] * target.dtype.itemsize]
+    return [widen(raw.view(target.dtype))]
+
+
+def to_python(node: Node, arguments: Arguments) -> list[Tensor]:
+    if arguments["op"] is None:
+        return [arguments["self"]]
+    value = invoke(arguments["op"], arguments)
+    return [
+        torch.tensor(value, dtype=wide(node.inputs[0].dtype) if isinstance(value, (float, complex)) else None)
+    ]
+
+
+def widen(stored: Tensor) -> Tensor:
+    """A new tensor with the values of a stored one."""
+    if is_real(stored.dtype):
+        return rounding.decode(stored)
+    return stored.view(wide(stored.dtype)).clone()
+
+
+def _view(base: Tensor, ref: Ref) -> Tensor:
+    if ref.dtype.is_complex:
+        stride = (*(2 * step for step in ref.stride), 1)
+        view = torch.view_as_complex(
+            base.as_strided((*ref.shape, 2), stride, base.storage_offset() + 2 * ref.offset)
+        )
+    else:
+        view = base.as_strided(ref.shape, ref.stride, base.storage_offset() + ref.offset)
+    view = view.conj() if ref.conj else view
+    return torch._neg_view(view) if ref.neg else view
+
+
+def _blank(slot: Slot) -> Tensor:
+    return torch.full((slot.size,), torch.nan if is_real(slot.dtype) else 0, dtype=wide(slot.dtype))
+
+
+class Machine:
+    def __init__(
+        self, policy: Policy, known: dict[Slot, Tensor] | None = None, reads: Callable[[Node], bool] = bool
+    ) -> None:
+        """`known` gives slots their values. `reads` says whether the policy needs a node's arguments."""
+        self.policy, self._reads = policy, reads
+        self.memory: dict[Slot, Tensor] = dict(known or {})
+
+    def read(self, ref: Ref) -> Tensor:
+        slot = ref.slot
+        base = self.memory.get(slot)
+        if base is None:
+            base = self.memory[slot] = _blank(slot) if slot.initial is None else widen(slot.initial)
+        if len(base) < slot.size:
+            base = self.memory[slot] = torch.cat([base, _blank(slot)[len(base) :]])
+        return _view(base, ref)
+
+    def step(self, node: Node) -> list[Tensor]:
+        promotes = node.kind in _PROMOTING and any(ref.real for ref in node.outputs)
+
+        def resolve(value: Any) -> Any:
+            if not isinstance(value, Ref):
+                return value
+            # Left alone, PyTorch would promote integers to float32.
+            return self.read(value).double() if promotes and not value.real else self.read(value)
+
+        arguments = {
+            name: substitute(resolve, value) for name, value in node.arguments.items() if self._reads(node)
+        }
+        try:
+            results = self.policy(node, arguments)
+        except (RuntimeError, IndexError, NotImplementedError) as error:
+            reason = str(error).partition("\n")[0]
+            raise UnfollowableError(f"calls {node.title}, which fails in float64: {reason}") from error
+        for ref, result in zip(node.outputs, results, strict=False):
+            if result.shape != ref.shape:
+                raise ShapeChangedError
+            self.store(node, ref, result)
+        return results
+
+    def store(self, node: Node, ref: Ref, result: Tensor) -> None:
+        slot = ref.slot
+        whole = ref.offset == 0 and result.numel() * (1 + ref.dtype.is_complex) == slot.size
+        plain = not (ref.conj or ref.neg or result.is_conj() or result.is_neg()) and result.dtype == wide(
+            ref.dtype
+        )
+        alike = all(a == b or n == 1 for n, a, b in zip(ref.shape, ref.stride, result.stride(), strict=True))
+        if whole and plain and alike and not (slot.mutable or any(r.slot.mutable for r in node.inputs)):
+            flat = torch.view_as_real(result) if result.is_complex() else result
+            self.memory[slot] = flat.as_strided((slot.size,), (1,))
+            return
+        if slot not in self.memory and whole:
+            self.memory[slot] = torch.empty(slot.size, dtype=wide(slot.dtype))
+        elif any(r.slot is slot for r in node.inputs):
+            result = result.clone()
+        self.read(ref).copy_(result)
+
+    def run(
+        self, nodes: list[Node], results: Iterable[Ref], after: Callable[[Node], None] | None = None
+    ) -> None:
+        """Free each slot after its last use, unless a result lies in it."""
+        last_use = {ref.slot: node for node in nodes for ref in (*node.inputs, *node.outputs)}
+        for ref in results:
+            last_use.pop(ref.slot, None)
+        for node in nodes:
+            self.step(node)
+            if after is not None:
+                after(node)
+            for ref in (*node.inputs, *node.outputs):
+                if last_use.get(ref.slot) is node:
+                    self.memory.pop(ref.slot, None)

@@ -1,0 +1,154 @@
+"""A recorded reference: storages, views of them, and the ops between them. Views need no op."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ulprit._aten import ops
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments, each, invoke, returned, substitute
+from ulprit._tape import rounding
+from ulprit._values import arrays
+from ulprit.formats import Format
+
+
+class UnfollowableError(Exception):
+    """The exact value of the reference cannot be known. The message completes "The reference"."""
+
+
+def is_real(dtype: torch.dtype) -> bool:
+    """Whether values of this dtype get a float64 shadow. Packed fp4 has no arithmetic, so it stays bytes."""
+    return dtype.is_complex or (dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    if not is_real(dtype):
+        return torch.uint8 if dtype.is_floating_point else dtype
+    return torch.complex128 if dtype.is_complex else torch.float64
+
+
+def component(dtype: torch.dtype) -> torch.dtype:
+    return dtype.to_real() if dtype.is_complex else dtype
+
+
+@dataclass(eq=False)
+class Slot:
+    """One storage, as elements of one dtype."""
+
+    dtype: torch.dtype
+    size: int
+    initial: Tensor | None = None
+    """What it held when the reference began; None if an op made it."""
+    mutable: bool = False
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A tensor, as a view of a slot."""
+
+    slot: Slot
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    conj: bool = False
+    neg: bool = False
+
+    @property
+    def format(self) -> Format:
+        return arrays.describe(self.dtype)[0]
+
+    @property
+    def real(self) -> bool:
+        return is_real(self.dtype)
+
+
+@dataclass(eq=False)
+class Node:
+    """One op. `arguments` are by the schema's names, with a `Ref` for each tensor."""
+
+    op: Any
+    name: str
+    kind: Kind
+    arguments: Arguments
+    outputs: list[Ref]
+    written: tuple[str, ...] = ()
+    """The arguments that it changes in place, which are its first outputs."""
+    location: str | None = None
+    within: str | None = None
+    """The fused op whose formula it is part of."""
+    index: int = 0
+    last: bool = False
+    """Its result reaches the outputs with no further arithmetic, so its rounding is judged, not simulated."""
+    inputs: list[Ref] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.inputs = list(each(Ref, list(self.arguments.values())))
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} in {self.within}" if self.within else self.name
+
+    @property
+    def estimated(self) -> bool:
+        """Whether no rule says how it errs: it is opaque, or a special function that is not listed."""
+        unlisted = self.kind is Kind.LIBRARY and not ops.is_listed(self.name)
+        return self.kind is Kind.OPAQUE or unlisted
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the result may need more bits than its dtype has."""
+        reals = [ref for ref in self.outputs if ref.real and ref.format.bits < 64]
+        if not reals or self.kind in (Kind.EMPTY, Kind.BITS):
+            return False
+        if self.kind is Kind.CAST:
+            source, target = self.inputs[0].format, reals[0].format
+            return source != target and (source.precision > target.precision or source.max > target.max)
+        if self.kind in (Kind.MOVE, Kind.KINK, Kind.SELECT):
+            scalars = any(isinstance(value, float) and value != 0 for value in self.arguments.values())
+            return scalars or any(ref.real and ref.format.bits > reals[0].format.bits for ref in self.inputs)
+        return True
+
+    def call(self, arguments: Arguments) -> list[Tensor]:
+        """The exact results on float64 arguments, which are left unchanged. A cast may return its input."""
+        if self.kind is Kind.CAST:
+            target, source = self.outputs[0], arguments["self"]
+            if source.is_complex() and not target.dtype.is_complex and target.dtype != torch.bool:
+                source = source.real
+            return [source.to(wide(target.dtype)).expand(target.shape)]
+        if self.kind is Kind.EMPTY:
+            # NaN marks what the reference never writes.
+            return [
+                torch.full(r.shape, torch.nan if r.real else 0, dtype=wide(r.dtype)) for r in self.outputs
+            ]
+        if self.kind in (Kind.BITS, Kind.ESCAPE):
+            return list(self.op(self, arguments))
+        if self.name in ops.OF_THE_FORMAT:
+            target = self.outputs[0]
+            x, y = (rounding.quantize(arguments[k].double(), target.format) for k in ("self", "other"))
+            return [getattr(torch, self.name)(x.to(target.dtype), y.to(target.dtype)).double()]
+        if self.written:
+            arguments = arguments | {name: substitute(torch.clone, arguments[name]) for name in self.written}
+        results = returned(self.op, invoke(self.op, arguments))
+        return list(each(Tensor, [*(arguments[name] for name in self.written), *results]))
+
+
+def prune(nodes: list[Node], results: list[Ref]) -> list[Node]:
+    """Drop the ops that no result depends on, and mark those whose rounding is the last."""
+    needed = {ref.slot for ref in results}
+    computed_on: set[Slot] = set()
+    kept = []
+    for node in reversed(nodes):
+        slots = {ref.slot for ref in node.outputs}
+        if not (slots & needed or node.kind is Kind.ESCAPE):
+            continue
+        node.last = not slots & computed_on
+        moves = node.last and node.kind in (Kind.MOVE, Kind.CAST)
+        for ref in node.inputs:
+            needed.add(ref.slot)
+            if node.kind is not Kind.BITS and not (moves and ref.dtype == node.outputs[0].dtype):
+                computed_on.add(ref.slot)
+        kept.append(node)
+    return kept[::-1]

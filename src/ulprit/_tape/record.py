@@ -1,0 +1,338 @@
+"""Runs a reference in its real dtypes and writes each op on the tape."""
+
+import contextlib
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ulprit._aten import fused, ops
+from ulprit._aten.formulas import Formula
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments, by_name, each, returned, substitute, written_names
+from ulprit._tape.exits import Exits, NumpyWatch
+from ulprit._tape.machine import Machine, reinterpret, to_python
+from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, is_real, wide
+from ulprit._tape.storages import Storages, identity, raw
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OURS = [os.path.join(_PACKAGE, name, "") for name in ("_aten", "_tape", "_error_model", "_check")]
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, *_OURS, contextlib.__file__)
+_KEYS = torch._C.DispatchKey
+# FlexAttention loads the compiler at its first call.
+_COMPILERS = ("torch._dynamo", "torch.nn.attention.flex_attention")
+_HIGHER_ORDER = ("cond", "while_loop", "flex_attention")
+
+
+def user_location() -> str | None:
+    """The reference's innermost line outside PyTorch, as "file.py:12". A bare PyTorch function has none."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        if frame.f_code.co_filename == os.path.join(_PACKAGE, "_error_model", "program.py"):
+            return None
+        frame = frame.f_back
+    return frame and f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _random_state(arguments: Arguments, tensors: list[Tensor]) -> list[bytes]:
+    devices = {t.device for t in tensors} | {arguments.get("device") or torch.device("cpu")}
+    states = [torch.get_device_module(d).get_rng_state(d) for d in devices if d.type != "cpu"]
+    generator = arguments.get("generator") or torch.default_generator
+    return [state.numpy().tobytes() for state in (*states, generator.get_state())]
+
+
+def _to_float32(value: Any) -> Any:
+    dtype = value.dtype if isinstance(value, Tensor) else value
+    if (
+        not isinstance(dtype, torch.dtype)
+        or not is_real(dtype)
+        or dtype.itemsize >= 4 * (1 + dtype.is_complex)
+    ):
+        return value
+    target = torch.complex64 if dtype.is_complex else torch.float32
+    return value.to(target) if isinstance(value, Tensor) else target
+
+
+class Recorder(TorchDispatchMode):
+    """With a `machine`, each op is also shadowed at once, and the reference's decisions follow the shadow."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, machine: Machine | None = None, verify: bool = False) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.nodes: list[Node] = []
+        self.storages = Storages(self._reinterpret, verify)
+        self.obstacle: str | None = None
+        """Why the reference cannot be followed. Recording stops, but the reference runs on."""
+        self.python_format: torch.dtype | None = None
+        """The dtype of the last float that became a Python number."""
+        self.lifted: set[Slot] = set()
+        """The tensors that were made from Python numbers or NumPy arrays."""
+        self._machine, self._numpy = machine, NumpyWatch()
+        self._open: list[str] = []
+        """The fused ops whose formulas are being recorded, outermost first."""
+        self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The wrapper that this would add imports the compiler, which takes seconds.
+        return False
+
+    @contextlib.contextmanager
+    def recording(self, on_device: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if any(name in sys.modules for name in _COMPILERS):
+                # Otherwise one call under a mode would switch compilation off for that function for good.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if on_device:
+                from torch.nn.attention import SDPBackend, sdpa_kernel
+
+                # A device's fused attention has no float64 form on the host.
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            with Exits(self), self:
+                yield
+
+    def restore(self) -> None:
+        self.storages.restore()
+        for tensor, gradient in self._gradients.values():
+            tensor.grad = gradient
+
+    @contextlib.contextmanager
+    def noting_obstacles(self) -> Iterator[None]:
+        try:
+            yield
+        except UnfollowableError as error:
+            self.obstacle = self.obstacle or str(error)
+
+    def give_up(self, reason: str) -> None:
+        location = user_location()
+        self.obstacle = self.obstacle or (f"{reason} ({location})" if location else reason)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        ran: list[Any] = []
+
+        def run() -> Any:
+            ran.append(op(*args, **(kwargs or {})))
+            return ran[0]
+
+        if self.obstacle is None:
+            try:
+                return self._follow(op, args, kwargs or {}, run)
+            except UnfollowableError as error:
+                self.give_up(str(error))
+        return ran[0] if ran else run()
+
+    def _follow(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            return self._open_higher_order(op, args, kwargs)
+        arguments, name = by_name(op, args, kwargs), ops.base_name(op._opname)
+        tensors = list(each(Tensor, list(arguments.values())))
+        self._numpy.see(op, tensors)
+        if name == "lift_fresh":
+            self.lifted.add(self.storages.create(args[0], raw(args[0]).clone()).slot)
+        for tensor in tensors:
+            if tensor.requires_grad and tensor.is_leaf and identity(tensor) not in self._gradients:
+                self._gradients[identity(tensor)] = tensor, tensor.grad
+        if op.namespace == "profiler" or torch.Tag.inplace_view in op.tags:
+            for tensor in tensors:
+                self.storages.read(tensor)
+            return run()
+        if name == "_efficientzerotensor":
+            # It has no memory.
+            with self:
+                return torch.ops.aten.zeros(*args, **kwargs)
+        if op.namespace == "prims" and hasattr(op, "impl_aten"):
+            with self:
+                return op.impl_aten(*args, **kwargs)
+        # The op's own method also counts the compiler's Python kernels, and `_op_dk` crashes on those.
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEYS.CompositeImplicitAutograd):
+            with self:
+                return op._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+        if op.namespace != "aten":
+            return self._open_custom(op, args, kwargs, arguments, tensors)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            run = self._refusing_randomness(name, run, arguments, tensors)
+        computes = not op.is_view and any(is_real(t.dtype) and t.numel() for t in tensors)
+        if computes and name not in self._open and (formula := fused.find(op, name, arguments)):
+            return self._open_fused(op, name, formula, arguments, run)
+        return self._primitive(op, name, arguments, run)
+
+    def _refusing_randomness(
+        self, name: str, run: Callable[[], Any], arguments: Arguments, tensors: list[Tensor]
+    ) -> Callable[[], Any]:
+        before = _random_state(arguments, tensors)
+
+        def checked() -> Any:
+            result = run()
+            if _random_state(arguments, tensors) != before:
+                raise UnfollowableError(f"is random: it calls {name}. Pass the random values in as arguments")
+            return result
+
+        return checked
+
+    def _refs(self, arguments: Arguments) -> Arguments:
+        def convert(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return self.storages.read(value)
+            if isinstance(value, torch.device):
+                return torch.device("cpu")
+            return wide(value) if isinstance(value, torch.dtype) else value
+
+        return {name: substitute(convert, value) for name, value in arguments.items()}
+
+    def _primitive(self, op: Any, name: str, arguments: Arguments, run: Callable[[], Any]) -> Any:
+        refs, written = self._refs(arguments), written_names(op, arguments)
+        inputs = list(each(Ref, list(refs.values())))
+        result = run()
+        if isinstance(result, (bool, int, float, complex)):
+            if torch.Tag.data_dependent_output not in op.tags:
+                return result
+            return self._escape(op, name, refs, result)
+        changed = list(each(Tensor, [arguments[n] for n in written]))
+        made = list(each(Tensor, returned(op, result)))
+        if not changed and all(map(self.storages.knows, made)):
+            return result
+        results, outputs = (
+            changed + made,
+            [*map(self.storages.write, changed), *map(self.storages.create, made)],
+        )
+        # An `out` argument may have been resized.
+        refs |= self._refs({n: arguments[n] for n in written})
+        if name in ("_to_copy", "copy"):
+            self._add(Node(None, "cast", Kind.CAST, {"self": refs.get("src", refs["self"])}, outputs))
+            return result
+        kind = ops.classify(name, arguments, any(ref.dtype.is_complex for ref in inputs))
+        if kind is Kind.EMPTY:
+            for tensor in results:
+                raw(tensor).zero_()
+                self.storages.remember(tensor)
+        elif not any(ref.real for ref in outputs):
+            kind = kind if kind is Kind.SELECT else Kind.JUMP if any(r.real for r in inputs) else Kind.MOVE
+        elif kind is None:
+            kind = Kind.LIBRARY if torch.Tag.pointwise in op.tags else Kind.OPAQUE
+        if name == "nan_to_num" and outputs[0].real:
+            top = outputs[0].format.max
+            refs |= {key: sign * top for key, sign in (("posinf", 1), ("neginf", -1)) if refs[key] is None}
+        if name == "linalg_lstsq" and refs["rcond"] is None:
+            refs["rcond"] = inputs[0].format.eps * max(inputs[0].shape[-2:])
+        if "dtype" in refs and outputs[0].real:
+            refs["dtype"] = wide(outputs[0].dtype)
+        shadows = self._add(Node(op, name, kind or Kind.OPAQUE, refs, outputs, written))
+        for tensor, shadow in zip(results, shadows or (), strict=False):
+            if not is_real(tensor.dtype) and shadow.dtype == tensor.dtype:
+                tensor.copy_(shadow)
+        return result
+
+    def _escape(self, op: Any, name: str, refs: Arguments, result: Any) -> Any:
+        """Note that a value goes to Python, and give the value that it should get."""
+        node = Node(to_python, name, Kind.ESCAPE, refs | {"op": op}, [])
+        if isinstance(result, (float, complex)):
+            self.python_format = node.inputs[0].dtype
+        shadows = self._add(node)
+        return result if shadows is None else shadows[0].item()
+
+    def hand_over(self, tensor: Tensor, name: str) -> Tensor:
+        """The same for a whole tensor."""
+        with self.noting_obstacles():
+            ref = self.storages.read(tensor)
+            self.python_format = ref.dtype if ref.real else self.python_format
+            shadows = self._add(Node(to_python, name, Kind.ESCAPE, {"self": ref, "op": None}, []))
+            tensor = tensor if shadows is None else shadows[0]
+        return tensor
+
+    def _add(self, node: Node) -> list[Tensor] | None:
+        node.index, node.location, node.within = (
+            len(self.nodes),
+            user_location(),
+            next(iter(self._open), None),
+        )
+        self.nodes.append(node)
+        return self._machine.step(node) if self._machine else None
+
+    def _reinterpret(self, source: Slot, target: Slot) -> None:
+        whole = [Ref(slot, slot.dtype, (slot.size,), (1,), 0) for slot in (source, target)]
+        self._add(Node(reinterpret, "view", Kind.BITS, {"self": whole[0]}, whole[1:]))
+
+    def _open_fused(
+        self, op: Any, name: str, formula: Formula, arguments: Arguments, run: Callable[[], Any]
+    ) -> Any:
+        """Record the formula, then tie its results to those of the op itself."""
+        self._open.append(name)
+        written, states = written_names(op, arguments), fused.states(op, arguments)
+        try:
+            with self:
+                widened = {key: substitute(_to_float32, value) for key, value in arguments.items()}
+                widened |= {key: widened[key].clone() for key in states}
+                stated = formula(widened)
+        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
+            # No formula for these arguments. If the op refuses them too, the error should be its own.
+            return self._primitive(op, name, arguments, run)
+        finally:
+            self._open.pop()
+        result = run()
+        outs = [arguments[key] for key in written if key not in states]
+        results = outs or returned(op, result)
+        values = [*(stated if isinstance(stated, tuple) else [stated]), *[None] * len(results)]
+        for tensors, value in zip(results, values, strict=False):
+            self._tie(name, tensors, value, in_place=bool(outs))
+        for key in states:
+            self._tie(name, arguments[key], widened[key], in_place=True)
+        return result
+
+    def _tie(self, name: str, tensors: Any, values: Any, in_place: bool) -> None:
+        for tensor, value in itertools.zip_longest(each(Tensor, tensors), each(Tensor, values)):
+            # One that is known already is a view, which the schema does not announce.
+            if tensor is None or (self.storages.knows(tensor) and not in_place):
+                continue
+            if not tensor.numel() or (value is None and not is_real(tensor.dtype)):
+                # Bookkeeping for the backward pass, which does not depend on rounding.
+                self.storages.create(tensor, raw(tensor).clone())
+                continue
+            if value is None or value.numel() != tensor.numel():
+                # Nothing is known of it, like a gradient that a backward op gives without being asked.
+                target = self.storages.write(tensor) if in_place else self.storages.create(tensor)
+                self._add(Node(None, name, Kind.EMPTY, {}, [target]))
+                continue
+            with self:
+                source = value.reshape(tensor.shape)
+            arguments = {"self": self.storages.read(source)}
+            target = self.storages.write(tensor) if in_place else self.storages.create(tensor)
+            self._add(Node(None, name, Kind.CAST, arguments, [target]))
+
+    def _open_higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Control flow and FlexAttention, by their eager forms in Python."""
+        eager = op.py_kernels.get(_KEYS.CompositeExplicitAutograd)
+        if op.name() not in _HIGHER_ORDER or eager is None:
+            raise UnfollowableError(f"calls the higher-order op {op.name()}")
+        with self:
+            if op.name() == "cond":
+                # Its eager form refuses to run under a mode.
+                return (args[1] if args[0] else args[2])(*args[3])
+            return eager(*args, **kwargs)
+
+    def _open_custom(
+        self, op: Any, args: Any, kwargs: Any, arguments: Arguments, tensors: list[Tensor]
+    ) -> Any:
+        device = next((t.device.type for t in tensors), "cpu")
+        start = len(self.nodes)
+        with self:
+            key = getattr(_KEYS, torch._C._dispatch_key_for_device(device))
+            result = op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+        # A kernel that writes raw memory leaves no op but those that made its buffers.
+        computed = {
+            ref.slot
+            for node in self.nodes[start:]
+            if node.inputs and node.kind is not Kind.EMPTY
+            for ref in node.outputs
+        }
+        given = set(map(identity, tensors))
+        results = [t for t in each(Tensor, result) if identity(t) not in given]
+        for tensor in [*results, *each(Tensor, [arguments[name] for name in written_names(op, arguments)])]:
+            if tensor.numel() and self.storages.read(tensor).slot not in computed:
+                self.give_up(f"calls the custom op {op}, whose work is not done by PyTorch ops")
+        return result

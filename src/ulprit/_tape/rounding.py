@@ -1,0 +1,117 @@
+"""The native rounding loops, on float64 and complex128 tensors of any layout."""
+
+import math
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ulprit import _native
+from ulprit._values import arrays
+from ulprit.formats import Format
+
+Floats = NDArray[np.float64]
+# The grid is scaled at random by this much, so that no values keep their places on it from run to run.
+_STRETCH = 0.1
+# float64 keeps 14 bits of a sawtooth's phase when its argument is below 2^38.
+_FINEST = 38
+
+
+def decode(stored: Tensor) -> Tensor:
+    return torch.from_numpy(arrays.as_array(stored).values())
+
+
+def _dense(x: Tensor) -> Tensor:
+    """`x` itself if its elements fill a block of memory in some order, else a copy that does."""
+    x = x.resolve_conj().resolve_neg()
+    if x.is_contiguous() or x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous():
+        return x
+    return x.contiguous()
+
+
+def _memory(x: Tensor) -> Floats:
+    real = torch.view_as_real(x) if x.is_complex() else x
+    return real.as_strided((real.numel(),), (1,)).numpy()
+
+
+def _like(x: Tensor) -> Tensor:
+    # NumPy asks for huge pages, which makes a large array several times cheaper to fill.
+    memory = np.empty(x.numel(), np.complex128 if x.is_complex() else np.float64)
+    return torch.from_numpy(memory).as_strided(x.shape, x.stride())
+
+
+def _apply(loop: Callable[..., None], x: Tensor, in_place: bool, *parameters: Any) -> Tensor:
+    source = _dense(x)
+    target = source if in_place or source is not x else _like(source)
+    loop(_memory(source), _memory(target), *parameters)
+    return target
+
+
+def representable(x: Tensor, format: Format, tiny: float) -> bool:
+    return bool(_native.core.representable(_memory(_dense(x)), format.eps, format.smallest_subnormal, tiny))
+
+
+def perturb(
+    x: Tensor,
+    format: Format,
+    rng: random.Random,
+    *,
+    tiny: float = 0.0,
+    width: float = 1.0,
+    offset: float = 0.0,
+    always: bool = False,
+    in_place: bool = False,
+) -> Tensor:
+    """Round on a random grid of `width` ULPs.
+
+    Near values round alike in half of the calls, as they mostly do in a kernel. In the other half they
+    round apart, as they do on either side of a tie: too rare an event for a few runs to meet by chance.
+    """
+    width *= rng.uniform(1 - _STRETCH, 1 + _STRETCH)
+    frequency = (1 if rng.random() < 0.5 else 2.0 ** (_FINEST - format.precision)) / width
+    grid = format.eps, format.smallest_subnormal
+    return _apply(
+        _native.core.perturb, x, in_place, *grid, tiny, always, width, frequency, rng.random(), offset
+    )
+
+
+def scatter(x: Tensor, sigma: Tensor, rng: random.Random, shared: float, in_place: bool = False) -> Tensor:
+    """Add noise of standard error `sigma`, of which the share `shared` moves all magnitudes one way."""
+    source = _dense(x)
+    spread = torch.complex(sigma, sigma) if x.is_complex() else sigma
+    if spread.shape != source.shape or spread.stride() != source.stride():
+        spread = _like(source).copy_(spread)
+    common = shared * rng.choice((-1, 1)) * rng.uniform(0.5, 1.4)
+    parameters = _memory(spread), rng.getrandbits(64), math.sqrt(1 - shared**2), common
+    return _apply(_native.core.scatter, source, in_place or source is not x, *parameters)
+
+
+def quantize(
+    x: Tensor,
+    format: Format,
+    *,
+    direction: int = 0,
+    flush: float = 0.0,
+    limited: bool = True,
+    rounded: bool = True,
+) -> Tensor:
+    """Round as a kernel does: to nearest, or with `direction` -1 or 1 toward zero or away from it.
+
+    `limited` applies the format's range and `rounded` its precision; either can be tried alone.
+    """
+    eps = format.eps if rounded else 2.0**-52
+    gap, top = (format.smallest_subnormal, format.max) if limited else (2.0**-1022, math.inf)
+    beyond = math.inf if format.has_infinity else top
+    return _apply(_native.core.quantize, x, False, eps, gap, flush, top, beyond, direction)
+
+
+def measure_terms(terms: Tensor, format: Format) -> tuple[Tensor, ...]:
+    """Along the last axis: the count of nonzero terms, their 2-norm, the peak partial sum, and the drift."""
+    rows = terms.resolve_neg().reshape(math.prod(terms.shape[:-1]), terms.shape[-1]).contiguous()
+    figures = np.empty((len(rows), 4))
+    _native.core.measure_terms(rows.numpy(), figures, format.eps, format.smallest_subnormal)
+    return torch.from_numpy(figures).reshape(*terms.shape[:-1], 4).unbind(-1)

@@ -1,0 +1,1 @@
+"""Arrays of any framework, nested containers, and the arguments of a call."""

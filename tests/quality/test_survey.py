@@ -1,0 +1,51 @@
+"""A seeded sample of benchmarks/survey.py, and the reproducers of its findings."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+# Each of these once crashed, or got a false alarm or a needless inconclusive.
+REGRESSIONS = """
+    add ldexp sinc nextafter mode unsafe_chunk native_batch_norm linalg.svdvals linalg.pinv.hermitian
+    special.bessel_j0 nn.functional.gelu nn.functional.embedding_bag nn.functional.batch_norm
+"""
+
+
+def run_survey(folder, *options):
+    # In a process of its own: importing the database freezes PyTorch's global flags and seeds its generator.
+    log = folder / "trials.json"
+    command = [sys.executable, ROOT / "benchmarks/survey.py", *options, "--log", log]
+    return subprocess.run(command, capture_output=True, text=True), json.loads(log.read_text())
+
+
+def test_a_sample_of_the_survey(tmp_path):
+    pytest.importorskip("expecttest")
+    options = *REGRESSIONS.split(), "addr", "bernoulli", "--also", "60", "--samples", "1"
+    process, trials = run_survey(tmp_path, *options)
+    assert process.returncode == 0, process.stdout + process.stderr
+    outcomes = {(op, dtype): outcome for op, dtype, outcome, *_ in trials}
+    assert len(outcomes) > 90 and not {"crash", "alarm"} & set(outcomes.values())
+    assert {outcomes[op, "float32"] for op in REGRESSIONS.split()} == {"rounding"}
+    assert outcomes["addr", "bfloat16"] == "finding"
+    assert outcomes["bernoulli", "float32"] == "not deterministic"
+    controls = [seen for *_, seen in trials if seen is not None]
+    assert len(controls) > 60 and all(controls)
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+def test_the_reproducers_print_what_the_page_says(capsys, monkeypatch):
+    # On some CPUs oneDNN has 16-bit transposed convolutions of its own.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    page = (ROOT / "docs/pytorch-findings.md").read_text()
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    assert "ulprit" not in code
+    exec(code, {})
+    printed = capsys.readouterr().out.splitlines()
+    assert re.fullmatch(r"got (?!1\.5)\S+, exact 1\.543", printed[-1])
+    assert printed[:-1] == re.findall(r"# (got .*)", code)[:-1]
