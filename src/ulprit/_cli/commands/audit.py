@@ -85,12 +85,9 @@ def run(options: argparse.Namespace) -> int:
     from ulprit._runtime import scripts
 
     script, *args = _split(options)
+    output.guard_page(options.html, script, *args)
     # The script may change the working folder.
-    page = options.html and options.html.resolve()
-    if page == Path(script).resolve():
-        raise UsageError(f"--html would overwrite the script {script}.")
-    if page and page.is_dir():
-        raise UsageError(f"--html needs the name of a file, but {options.html} is a folder.")
+    page = options.html and options.html.absolute()
     if importlib.util.find_spec("torch") is None:
         raise UsageError("An audit needs PyTorch: install ulprit with its [torch] extra.")
     from ulprit import _audit

@@ -5,12 +5,11 @@ Each function is named as file.py:name or package.module:name.
 
 import argparse
 import inspect
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ulprit._cli import targets
+from ulprit._cli import output, targets
 from ulprit._errors import UsageError
 from ulprit._results.verdict import EXIT_STATUS, worst
 
@@ -108,6 +107,7 @@ def run(options: argparse.Namespace) -> int:
 
     if options.html and options.html.suffix == ".py":
         raise UsageError(f"--html would write a page to {options.html}, which is named as Python source.")
+    output.guard_page(options.html)
     try:
         with targets.printing_to_stderr():
             reports = _judge(options)
@@ -131,6 +131,5 @@ def run(options: argparse.Namespace) -> int:
         text = "\n\n".join(
             [*parts, f"{verdict}: " + ", ".join(n for n in reports if reports[n].verdict == verdict)]
         )
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    output.show(text, as_json=False)
     return EXIT_STATUS[verdict]

@@ -119,8 +119,7 @@ def run(options: argparse.Namespace) -> int:
     from ulprit import _diff
     from ulprit._drift import runs
 
-    if options.html and options.html.resolve() in (options.a.resolve(), options.b.resolve()):
-        raise UsageError(f"--html would overwrite the input {options.html}.")
+    output.guard_page(options.html, options.a, options.b)
     if runs.is_recording(options.a) or runs.is_recording(options.b):
         return _recordings(options)
     given = options.rtol is not None or options.atol is not None

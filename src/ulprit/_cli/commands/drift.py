@@ -85,8 +85,6 @@ def run(options: argparse.Namespace) -> int:
     comparison.require_torch("Comparing runs")
     if not Path(options.script).is_file():
         raise UsageError(f"There is no script {options.script}.")
-    if options.html and options.html.resolve() == Path(options.script).resolve():
-        raise UsageError(f"--html would overwrite the script {options.html}.")
     if len(options.python) == 1 and not (options.env_a or options.env_b):
         raise UsageError("Give --python once for each run, or --env-a or --env-b to vary a setting.")
     pythons = [interpreters.find(python) for python in options.python] or [sys.executable]
@@ -97,6 +95,7 @@ def run(options: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         folder = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ulprit-")))
         paths = [folder / f"{index}.run" for index in range(len(setups))]
+        output.guard_page(options.html, options.script, *options.args, *paths)
         for path in paths:
             runs.make_way(path)
         result = interpreters.search(
