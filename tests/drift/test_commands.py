@@ -282,7 +282,7 @@ def test_damaged_recordings(tmp_path, capsys, monkeypatch, message):
 
 def test_cut_and_newer_recordings(tmp_path, capsys):
     whole = (STORED / "torch-2.13.run").read_bytes()
-    newer = whole.replace(rb"\"version\":1", rb"\"version\":2")
+    newer = whole.replace(rb"\"version\":1", rb"\"version\":3")
     for content, message in ((whole[:-1], "cut"), (whole[:100], "cut"), (newer, "Upgrade ulprit")):
         (tmp_path / "run").write_bytes(content)
         assert main("diff", STORED / "torch-2.13.run", tmp_path / "run") == 2

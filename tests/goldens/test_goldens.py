@@ -196,7 +196,7 @@ def test_damaged_and_newer_files(path):
     whole = VERSION_1.read_bytes()
     for content, cause in [
         (whole[:-9], "cut"),
-        (whole.replace(b'version\\":1', b'version\\":2'), "format version 2, newer"),
+        (whole.replace(b'version\\":1', b'version\\":3'), "format version 3, newer"),
         (whole.replace(b"budget.sigma", b"budget.sigmb"), "damaged"),
         (whole.replace(b'"argument 0"', b'"argument 7"'), "damaged"),
         (whole.replace(b"signature", b"signaturf"), "damaged"),

@@ -191,7 +191,7 @@ def entry(shape, start, end, dtype="F32"):
         (safetensors_bytes(b'{"x":' * 100_000), "nested too deeply"),
         (safetensors_bytes(b'{"x":1,"x":2}'), "twice"),
         (safetensors_bytes({}), "no tensors"),
-        (safetensors_bytes({"__metadata__": {"ulprit": '{"version": 2}'}}), "format version 2, newer"),
+        (safetensors_bytes({"__metadata__": {"ulprit": '{"version": 3}'}}), "format version 3, newer"),
         (b"\x93NUMPY\x04\x00" + bytes(99), "format version 4"),
         (b"version https://git-lfs.github.com/spec/v1\nsize 12", "LFS pointer"),
         (b"", "empty"),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulprit import formats
-from ulprit._readers import Tensor
+from ulprit._readers import FileTensor
 from ulprit._results.verdict import Verdict
 from ulprit._values.arrays import Array
 
@@ -63,15 +63,15 @@ def unpacked(array: Array) -> Array:
     return Array(codes.reshape(shape), formats.get("float4_e2m1fn"))
 
 
-def lengths(tensor: Tensor) -> tuple[int | None, ...]:
+def lengths(tensor: FileTensor) -> tuple[int | None, ...]:
     return tensor.printed.lengths if tensor.printed else tensor.shape
 
 
-def _whole(tensor: Tensor) -> bool:
+def _whole(tensor: FileTensor) -> bool:
     return tensor.printed is None or tensor.printed.whole
 
 
-def _side(tensor: Tensor, shape: tuple[int, ...]) -> Side:
+def _side(tensor: FileTensor, shape: tuple[int, ...]) -> Side:
     array = unpacked(tensor.load())
     bits = array.bits.reshape(shape + (2,) * array.complex)
     slack = tensor.printed.slack.reshape(bits.shape) if tensor.printed else None
@@ -82,7 +82,7 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(n for n in shape if n != 1)
 
 
-def _is_layout_of(printed: Tensor, other: Tensor) -> bool:
+def _is_layout_of(printed: FileTensor, other: FileTensor) -> bool:
     """Whether text may show `other` flattened, with its leading axes run together, or wrapped."""
     if printed.printed is None or math.prod(printed.shape) != math.prod(other.shape):
         return False
@@ -91,7 +91,7 @@ def _is_layout_of(printed: Tensor, other: Tensor) -> bool:
     return len(shown) < 2 or shown == real or in_rows
 
 
-def _wholes(a: Tensor, b: Tensor) -> Pair | None:
+def _wholes(a: FileTensor, b: FileTensor) -> Pair | None:
     if a.shape == b.shape and a.printed is None and b.printed is None:
         x, y = a.load(), b.load()
         if x.format.packed == y.format.packed:
@@ -134,14 +134,14 @@ def _flat(side: Side, seen: NDArray[Any]) -> Side:
     return Side(array, side.dtype, None if side.slack is None else side.slack[seen])
 
 
-def _lists_all(a: Tensor, b: Tensor, positions: Positions) -> bool:
+def _lists_all(a: FileTensor, b: FileTensor, positions: Positions) -> bool:
     """Indexed lines give no length. Two gapless lists of the same indices are taken to be complete."""
     gapless = all(len(p) and p[0] in (0, 1) and p[-1] - p[0] == len(p) - 1 for p in positions)
     open_ended = all(n is None for n in (*lengths(a), *lengths(b)))
     return gapless and open_ended and a.shape == b.shape == tuple(map(len, positions))
 
 
-def _parts(a: Tensor, b: Tensor) -> Pair | None:
+def _parts(a: FileTensor, b: FileTensor) -> Pair | None:
     tensors, shapes, notes = (a, b), [a.shape, b.shape], []
     axes = len(b.shape if _whole(a) else a.shape)
     for i, tensor in enumerate(tensors):
@@ -175,7 +175,7 @@ def _parts(a: Tensor, b: Tensor) -> Pair | None:
     )
 
 
-def _shape_text(tensor: Tensor) -> str:
+def _shape_text(tensor: FileTensor) -> str:
     if _whole(tensor) or tensor.printed is None:
         return str(tensor.shape)
     least = [max(len(p), int(p.max(initial=-1)) + 1) for p in tensor.printed.positions]
@@ -183,7 +183,7 @@ def _shape_text(tensor: Tensor) -> str:
     return f"({', '.join(sizes)})"
 
 
-def align(a: Tensor, b: Tensor) -> Pair | Mismatch:
+def align(a: FileTensor, b: FileTensor) -> Pair | Mismatch:
     readings = [[t for t in (tensor, tensor.other_reading) if t is not None] for tensor in (a, b)]
     for x, y in itertools.product(*readings):
         if pair := _wholes(x, y) if _whole(x) and _whole(y) else _parts(x, y):

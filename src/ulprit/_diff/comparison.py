@@ -14,7 +14,7 @@ from ulprit._diff.alignment import Mismatch, Pair
 from ulprit._diff.noise import Bound
 from ulprit._diff.results import Diff, TensorDiff
 from ulprit._diff.scanning import Sample
-from ulprit._readers import Hints, Tensor
+from ulprit._readers import FileTensor, Hints
 from ulprit._results import text, verdict
 from ulprit._results.verdict import Verdict
 from ulprit._runtime import terminal
@@ -23,7 +23,9 @@ from ulprit._runtime import terminal
 _LARGE = 1 << 24
 
 
-def _judge(a: Tensor, b: Tensor, options: judging.Options, advance: Callable[[float], None]) -> TensorDiff:
+def _judge(
+    a: FileTensor, b: FileTensor, options: judging.Options, advance: Callable[[float], None]
+) -> TensorDiff:
     pair = alignment.align(a, b)
     if isinstance(pair, Mismatch):
         notes = (pair.reason, *a.notes, *b.notes)
@@ -41,13 +43,13 @@ def _judge(a: Tensor, b: Tensor, options: judging.Options, advance: Callable[[fl
     return replace(result, name=a.name, notes=(*result.notes, *changed))
 
 
-def diff_tensors(a: Tensor, b: Tensor, tolerance: tuple[float, float] | None) -> TensorDiff:
+def diff_tensors(a: FileTensor, b: FileTensor, tolerance: tuple[float, float] | None) -> TensorDiff:
     """For tensors whose dtypes are known to be the ones that they were computed in."""
     options = judging.Options(tolerance=tolerance and Bound(*tolerance), dtypes=(a.dtype, b.dtype))
     return _judge(a, b, options, lambda _: None)
 
 
-def _judge_all(pairs: list[tuple[Tensor, Tensor]], options: judging.Options) -> list[TensorDiff]:
+def _judge_all(pairs: list[tuple[FileTensor, FileTensor]], options: judging.Options) -> list[TensorDiff]:
     total = sum(math.prod(first.shape) for first, _ in pairs)
     if total < _LARGE:
         return [_judge(*pair, options, lambda _: None) for pair in pairs]
@@ -57,7 +59,7 @@ def _judge_all(pairs: list[tuple[Tensor, Tensor]], options: judging.Options) -> 
 
 
 def _rejudge_differences(
-    judged: list[TensorDiff], pairs: list[tuple[Tensor, Tensor]], options: judging.Options
+    judged: list[TensorDiff], pairs: list[tuple[FileTensor, FileTensor]], options: judging.Options
 ) -> None:
     near: dict[int, tuple[str, Pair, Sample]] = {}
     for index, result in enumerate(judged):

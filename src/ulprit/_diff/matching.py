@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ulprit._readers import Tensor, model
+from ulprit._readers import FileTensor, model
 
 
 class Matches(NamedTuple):
-    pairs: list[tuple[Tensor, Tensor]]
-    only_in_a: list[Tensor]
-    only_in_b: list[Tensor]
+    pairs: list[tuple[FileTensor, FileTensor]]
+    only_in_a: list[FileTensor]
+    only_in_b: list[FileTensor]
     by_order: bool = False
 
 
-def _column(table: Tensor, name: str, index: int) -> Tensor:
+def _column(table: FileTensor, name: str, index: int) -> FileTensor:
     assert table.printed is not None
     printed, array = table.printed, table.load()
     array = array._replace(bits=array.bits[:, index])
@@ -24,16 +24,16 @@ def _column(table: Tensor, name: str, index: int) -> Tensor:
         slack=printed.slack[:, index], positions=printed.positions[:1], lengths=printed.lengths[:1]
     )
     notes = () if index else table.notes
-    return Tensor(
+    return FileTensor(
         name=name, shape=table.shape[:1], dtype=None, load=lambda: array, printed=printed, notes=notes
     )
 
 
-def _headers(tensor: Tensor) -> tuple[str, ...]:
+def _headers(tensor: FileTensor) -> tuple[str, ...]:
     return tensor.printed.columns if tensor.printed and len(tensor.shape) == 2 else ()
 
 
-def _by_columns(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
+def _by_columns(tensors: list[FileTensor], others: list[FileTensor]) -> list[FileTensor]:
     """Named columns are tensors of their own where the other file knows those names too."""
     known = {
         _words(name) for other in others for name in (other.name, *_headers(other.other_reading or other))
@@ -65,13 +65,13 @@ def _pair_by(key: Callable[[str], str], matches: Matches) -> Matches:
     )
 
 
-def _one_heading(tensors: list[Tensor]) -> str | None:
+def _one_heading(tensors: list[FileTensor]) -> str | None:
     """The heading of printed tensors that are told apart by their order alone."""
     headings = {re.sub(r" ?#\d+$", "", tensor.name) for tensor in tensors}
     return headings.pop() if len(headings) == 1 and all(tensor.printed for tensor in tensors) else None
 
 
-def match(a: list[Tensor], b: list[Tensor]) -> Matches:
+def match(a: list[FileTensor], b: list[FileTensor]) -> Matches:
     a, b = _by_columns(a, b), _by_columns(b, a)
     if len(a) == len(b) == 1:
         return Matches([(replace(a[0], name=a[0].name or b[0].name), b[0])], [], [])

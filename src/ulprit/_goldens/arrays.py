@@ -81,6 +81,7 @@ class Arrays:
         self._value, self._arrays, self._tolerance = value, _named(value, storing=False), tolerance
 
     def store(self, path: Path) -> bool:
+        files.refuse_all_nan(self._arrays)
         return files.store(path, _named(self._value, storing=True), {"subject": _SUBJECT})
 
     def judge(self, path: Path) -> tuple[Report, bool]:

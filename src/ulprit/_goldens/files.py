@@ -8,18 +8,33 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ulprit._errors import UsageError
 from ulprit._goldens import environment
 from ulprit._readers import safetensors_files
 from ulprit._readers.safetensors_files import Stored
 from ulprit._results.report import Report
+from ulprit._values.arrays import Array
 
 _KIND = "golden"
 UPDATE = "If that is intended, run pytest --ulprit-update."
 
 
+def refuse_all_nan(answers: Mapping[str, Array]) -> None:
+    """NaN matches NaN, so such a golden would pass whatever broke, and the good one would be gone."""
+    for name, answer in answers.items():
+        if answer.bits.size and np.isnan(answer.values()).all():
+            raise UsageError(
+                f"Every value of {name} is NaN, so no golden was written. If NaN is the right answer, "
+                "assert that in the test and leave this output out of the golden."
+            )
+
+
 def store(path: Path, arrays: Mapping[str, object], metadata: Mapping[str, Any]) -> bool:
     """Whether the file changed. One that would get the same bytes is left alone."""
+    # A golden that is a link stays one.
+    path = Path(os.path.realpath(path))
     fresh = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         described = {**metadata, "environment": environment.describe()}

@@ -78,6 +78,8 @@ class Function:
             if not all(type(key) in (str, int) for key in item.path or ()):
                 raise UsageError(f"{item.name} cannot be stored: the keys of outputs must be str or int.")
         arrays, data = budget._export()
+        numeric = [item.name for item in budget._expected if item.dtype]
+        files.refuse_all_nan({name: _arrays.as_array(arrays[f"truth.{i}"]) for i, name in enumerate(numeric)})
         named = {**arrays_of(self._call), **{_BUDGET + name: array for name, array in arrays.items()}}
         return files.store(path, named, {"subject": _SUBJECT, "signature": self._signature, "budget": data})
 

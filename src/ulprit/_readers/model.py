@@ -53,7 +53,7 @@ class Printed:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tensor:
+class FileTensor:
     name: str
     shape: tuple[int, ...]
     """Of the values at hand; a packed format counts both values of a byte."""
@@ -63,26 +63,26 @@ class Tensor:
     printed: Printed | None = None
     notes: tuple[str, ...] = ()
     """Each choice that the reader made, a sentence each."""
-    other_reading: "Tensor | None" = None
+    other_reading: "FileTensor | None" = None
     """The same text read another way, for when only that fits the other file's shape."""
 
 
 @dataclass
 class Contents:
-    tensors: list[Tensor]
+    tensors: list[FileTensor]
     notes: list[str] = field(default_factory=list)
-    asides: list[Tensor] = field(default_factory=list)
+    asides: list[FileTensor] = field(default_factory=list)
     """Single labelled numbers beside a log's tensors, which may or may not be results."""
 
 
-def held(name: str, array: Array) -> Tensor:
+def held(name: str, array: Array) -> FileTensor:
     shape = array.shape
     if array.format.packed:
         shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
-    return Tensor(name=name, shape=shape, dtype=array.dtype_name, load=lambda: array)
+    return FileTensor(name=name, shape=shape, dtype=array.dtype_name, load=lambda: array)
 
 
-def numbered(tensors: Sequence[Tensor]) -> list[Tensor]:
+def numbered(tensors: Sequence[FileTensor]) -> list[FileTensor]:
     """Repeats of a name become "name #2" and so on, and so are matched in order."""
     counts: dict[str, int] = {}
     result = []

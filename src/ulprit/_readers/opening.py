@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulprit._errors import UsageError
-from ulprit._readers import archives, model, numpy_files, safetensors_files, torch_files
+from ulprit._readers import archives, model, numpy_files, safetensors_files, safetensors_format, torch_files
 from ulprit._readers.model import Contents, Hints
 from ulprit._values import arrays
 
@@ -86,8 +86,12 @@ def _contents(path: Path, data: NDArray[np.uint8], hints: Hints) -> Contents:
             return numpy_files.read_npz(path, data, archive, hints)
     if _OLD_TORCH in start[:32]:
         return torch_files.read(path, data, None, hints)
-    if safetensors_files.recognises(start) or suffix == ".safetensors":
-        return Contents([model.held(*item) for item in safetensors_files.parse(data).arrays.items()])
+    if safetensors_format.recognises(start) or suffix == ".safetensors":
+        header, body = safetensors_format.read_header(data)
+        known, unknown = safetensors_format.split(header, body)
+        for name in unknown:
+            raise UsageError(f"{name!r} has dtype {header[name]['dtype']}, which ulprit cannot read.")
+        return Contents([model.held(*item) for item in safetensors_files.verified(header, known).items()])
     if suffix in _TENSOR_SUFFIXES:
         pickled = " It may be a plain pickle, which is never loaded." if start[0] == 0x80 else ""
         raise UsageError(f"it does not start as a {suffix} file does, so it is cut or corrupt.{pickled}")

@@ -110,7 +110,7 @@ class _Block:
 
 
 class Found(NamedTuple):
-    tensor: model.Tensor
+    tensor: model.FileTensor
     row: int
     column: int
     """Where the text goes on."""

@@ -56,7 +56,7 @@ def _grid(value: object) -> tuple[tuple[int, ...], list[Any]] | None:
 
 def _tensor(
     name: str, shape: tuple[int, ...], items: list[Any], dtype: str | None, decimal: str | None
-) -> model.Tensor | None:
+) -> model.FileTensor | None:
     cells = ["nan" if item is None else str(item).strip() for item in items]
     valid = [numbers.is_cell(cell) for cell in cells]
     if not any(ok and item is not None for ok, item in zip(valid, items, strict=True)):
@@ -73,7 +73,7 @@ def _is_record(value: object) -> bool:
     return isinstance(value, dict) and not any(isinstance(field, (list, dict)) for field in value.values())
 
 
-def tensors(value: Any, decimal: str | None, path: tuple[str, ...] = ()) -> Iterator[model.Tensor]:
+def tensors(value: Any, decimal: str | None, path: tuple[str, ...] = ()) -> Iterator[model.FileTensor]:
     if len(path) > model.MAX_DEPTH:
         raise UsageError(_TOO_DEEP)
     name = ".".join(path)

@@ -41,7 +41,7 @@ def entries(line: int, text: str) -> list[Entry]:
     return found
 
 
-def tensor(name: str, found: Sequence[Entry], decimal: str | None) -> model.Tensor:
+def tensor(name: str, found: Sequence[Entry], decimal: str | None) -> model.FileTensor:
     line, axes = found[0].line, len(found[0].index_)
     for entry in found:
         if not numbers.is_cell(entry.value):

@@ -144,7 +144,7 @@ class Numbers:
         factor: float = 1.0,
         columns: Sequence[str] = (),
         notes: Sequence[str] = (),
-    ) -> model.Tensor:
+    ) -> model.FileTensor:
         """`gaps` gives how many items precede the "..." of each axis, and `lengths` the stated shape."""
         values = np.array(self._values, np.float64)
         slack = self._slack(values, by_library) * factor
@@ -167,6 +167,6 @@ class Numbers:
             bracketed=bracketed,
             columns=tuple(columns),
         )
-        return model.Tensor(
+        return model.FileTensor(
             name=name, shape=shape, dtype=dtype, load=lambda: data, printed=printed, notes=tuple(notes)
         )

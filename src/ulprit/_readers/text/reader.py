@@ -30,7 +30,7 @@ class _Reader:
     def __init__(self, text: str, decimal: str | None) -> None:
         self.lines = [line._replace(text=brackets.respelled(line.text)) for line in lines.split(text)]
         self.decimal = decimal
-        self.tensors: list[model.Tensor] = []
+        self.tensors: list[model.FileTensor] = []
         self.unread: list[lines.Line] = []
         self.heading = ""
         self.above: lines.Line | None = None
@@ -164,7 +164,7 @@ class _Reader:
         self.entries = {}
 
 
-def _series(unread: list[lines.Line]) -> list[model.Tensor]:
+def _series(unread: list[lines.Line]) -> list[model.FileTensor]:
     """Lines such as "step 3 loss=0.52", as one tensor for each name."""
     found: dict[str, numbers.Numbers] = {}
     is_data = False

@@ -142,7 +142,7 @@ def _counts(found: Sequence[str]) -> bool:
 
 def _build(
     name: str, rows: Sequence[Row], columns: Sequence[str], decimal: str | None, factor: float
-) -> model.Tensor:
+) -> model.FileTensor:
     elided = [i for i, row in enumerate(rows) if set(row.cells) == {_GAP}]
     shown = [row for row in rows if set(row.cells) != {_GAP}]
     line, first = shown[0].line, shown[0].cells
@@ -196,7 +196,7 @@ def header(text: str, rows: Sequence[Row]) -> list[str]:
 
 def tensor(
     name: str, rows: Sequence[Row], columns: Sequence[str], decimal: str | None, factor: float
-) -> model.Tensor:
+) -> model.FileTensor:
     """A table, without any row and column that only number the others."""
     # pandas' header numbers the columns, and leaves the corner empty.
     if len(rows) > 1 and rows[0].words == (0,) and not rows[0].cells[0] and _counts(rows[0].cells[1:]):
