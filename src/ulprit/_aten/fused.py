@@ -1,4 +1,4 @@
-"""Finds the formula of a fused op: one of `formulas`, or else PyTorch's own decomposition."""
+"""Finds the formula of a fused op: the one in its rule, or else PyTorch's own decomposition."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from ulprit._aten import ops
-from ulprit._aten.formulas import FORMULAS, Formula
+from ulprit._aten.rules import Formula
 from ulprit._aten.schemas import Arguments, invoke, substitute, written_names
 
 
@@ -22,15 +22,12 @@ def states(op: Any, arguments: Arguments) -> tuple[str, ...]:
 
 
 def find(op: Any, name: str, arguments: Arguments) -> Formula | None:
-    if name in ("add", "sub", "rsub"):
-        return functools.partial(_scaled_add, name) if arguments["alpha"] != 1 else None
+    rule = ops.rule(name)
     if name.startswith("_foreach_"):
         return functools.partial(_for_each, op, name.removeprefix("_foreach_"))
-    if name in FORMULAS and "momentum" in arguments:
-        return lambda a: FORMULAS[name]({"training": "_no_" not in name} | a)
-    if name in FORMULAS:
-        return FORMULAS[name]
-    if ops.classify(name, arguments, False) is not None:
+    if rule.formula is not None:
+        return rule.formula if rule.opens is None or rule.opens(arguments) else None
+    if rule.classify(arguments) is not None:
         return None
     pure = _without_mutation(op, name) if op._schema.is_mutable and not states(op, arguments) else op
     decomposition = decomposition_table.get(pure)
@@ -56,11 +53,6 @@ def _without_mutation(op: Any, name: str) -> Any:
     packet = getattr(torch.ops.aten, name, None)
     candidates = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return next((c for c in candidates if not c._schema.is_mutable and signature(c) == signature(op)), None)
-
-
-def _scaled_add(name: str, a: Arguments) -> Any:
-    first, second = (a["other"], a["self"]) if name == "rsub" else (a["self"], a["other"])
-    return first + second * (a["alpha"] if name == "add" else -a["alpha"])
 
 
 def _for_each(op: Any, name: str, a: Arguments) -> list[Tensor]:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-Arguments = dict[str, Any]
+from ulprit._aten.rules import Arguments as Arguments
+
 _STATISTICS = ("running_mean", "running_var")
 
 

@@ -67,7 +67,7 @@ def _simulate(format: Format, lanes: int, block: int, node: Node, arguments: Arg
     )
     sums = np.empty(len(terms))
     _native.core.narrow_sum(terms.numpy(), sums, format.eps, lanes, block)
-    return [torch.from_numpy(sums).reshape(shape) / (terms.shape[1] if node.name == "mean" else 1)]
+    return [torch.from_numpy(sums).reshape(shape) / (terms.shape[1] if node.rule.mean else 1)]
 
 
 def _orders(node: Node) -> list[tuple[int, int]]:

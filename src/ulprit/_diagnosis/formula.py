@@ -89,9 +89,9 @@ def omissions(case: Case) -> Iterator[Hypothesis]:
             continue
         result = injection.replace(case, [node], functools.partial(_passing_through, "self"))
         cause, fix = Cause.WRONG_FORMULA, f"apply {node.name} as the reference does."
-        if node.name in ("masked_fill", "tril", "triu"):
+        if node.rule.masks_region:
             cause = Cause.WRONG_REGION
-        elif node.name == "clamp" and case.allowance.format.bits <= 8:
+        elif node.rule.saturates and case.allowance.format.bits <= 8:
             cause, fix = Cause.OVERFLOW, "clamp to the output's range before the cast."
         evidence = f"leaving {node.name} out of the reference reproduces the kernel's output."
         yield Hypothesis(Diagnosis(cause=cause, evidence=evidence, fix=fix, location=node.location), result)

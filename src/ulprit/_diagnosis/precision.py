@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ulprit import formats
-from ulprit._aten import ops
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments
 from ulprit._diagnosis import injection
@@ -49,7 +48,7 @@ def _narrow(format: Format, direction: int = 0) -> injection.Change:
 def narrow_intermediate(case: Case) -> Iterator[Hypothesis]:
     sites, suspects = injection.sites(case), injection.suspects(case)
     everything = [node for site in sites for node in site]
-    products = [n for n in everything if n.kind is Kind.MATMUL or n.name in ops.CONVOLUTIONS]
+    products = [n for n in everything if n.rule.product]
     if products and case.allowance.format is FLOAT32:
         cut = narrowed(
             "the operands of the products", formats.get("tf32"), products[0].location, "Contract(tf32=True)"
@@ -108,7 +107,7 @@ def last_truncation(case: Case) -> Iterator[Hypothesis]:
             # Behind other noise only the average shift is left to see.
             yield Hypothesis(_truncated(case.expected.name, way), truth + exact - (low + high) / 2)
     for site in injection.sites(case):
-        if site[0].name == "round":
+        if site[0].rule.rounds_to_nearest:
             for way, change in _TO_WHOLE.items():
                 result = injection.replace(case, site, functools.partial(_rounding_by, change))
                 yield Hypothesis(_truncated("to a whole number", way, site[0].location), result)

@@ -63,11 +63,7 @@ def _extents(case: Case) -> dict[int, tuple[float, float]]:
 
 
 def _count(node: Node) -> float:
-    return (
-        math.prod(node.inputs[0].shape) / max(math.prod(node.outputs[0].shape), 1)
-        if node.name == "mean"
-        else 1
-    )
+    return math.prod(node.inputs[0].shape) / max(math.prod(node.outputs[0].shape), 1) if node.rule.mean else 1
 
 
 def _limit(format: Format, count: float, rounded: bool, x: Tensor) -> Tensor:
@@ -84,7 +80,7 @@ def _flush(format: Format, x: Tensor) -> Tensor:
 
 def _without_maximum(format: Format, node: Node, arguments: Arguments) -> list[Tensor]:
     results = node.call(arguments)
-    if node.name in ("amax", "max"):
+    if node.rule.maximum:
         return [torch.zeros_like(result) for result in results]
     return [_limit(format, 1, False, results[0])]
 
@@ -103,7 +99,7 @@ def range_limits(case: Case) -> Iterator[Hypothesis]:
     for site in sites:
         node, found = site[0], [extents[n.index] for n in site if n.index in extents]
         low, high = min((e[0] for e in found), default=1), max((e[1] for e in found), default=1)
-        what = f"the sum inside {node.title}" if node.name == "mean" else f"the result of {node.title}"
+        what = f"the sum inside {node.title}" if node.rule.mean else f"the result of {node.title}"
         for format in (FLOAT16, FLOAT32):
             if high > format.max:
                 evidence = (
@@ -143,9 +139,9 @@ def range_limits(case: Case) -> Iterator[Hypothesis]:
         node
         for site in sites
         for node in site
-        if node.name in ("amax", "max", "exp") or node.kind is Kind.SUM
+        if node.rule.maximum or node.rule.exponential or node.kind is Kind.SUM
     ]
-    if case.lost.any() and (exp := next((node for node in guarded if node.name == "exp"), None)):
+    if case.lost.any() and (exp := next((node for node in guarded if node.rule.exponential), None)):
         for format in (FLOAT32, FLOAT16):
             evidence = (
                 f"taking exp in {format} without subtracting the maximum first "

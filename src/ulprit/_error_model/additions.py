@@ -8,17 +8,12 @@ from ulprit._aten.schemas import Arguments
 from ulprit._error_model.sums import FLOAT32_ROUNDOFF, RANDOM_WALK
 from ulprit._tape.nodes import Node, Ref, Slot
 
-_ADDITIONS = ("add", "sub", "rsub")
 # The root mean square error of one rounding, as a share of u |value|.
 _ONE_ROUNDING = 0.43
-# The usual erf (Abramowitz and Stegun 7.1.26) is off by up to 1.5e-7 before its own roundings, and
-# tanh as 2 sigmoid(2x) - 1 by a rounding or two at 1.
-_SIGMOID_ERRORS = {"erf": 1e-7, "tanh": 5e-8}
 
 
 def _adds(node: Node) -> bool:
-    # The cast that ends a formula bears the fused op's name.
-    return node.name in _ADDITIONS and node.kind is Kind.ARITHMETIC
+    return node.rule.addition and node.kind is Kind.ARITHMETIC
 
 
 def _size(value: object) -> Tensor:
@@ -53,8 +48,8 @@ class Additions:
         out = node.outputs[0]
         self._data.update(ref.slot for ref in node.outputs)
         self._note_centre(node, arguments, result)
-        if node.name in _SIGMOID_ERRORS:
-            self._sigmoids[out.slot] = _SIGMOID_ERRORS[node.name]
+        if node.rule.absolute_error:
+            self._sigmoids[out.slot] = node.rule.absolute_error
         if not (_adds(node) and out.real):
             return None
         inherited = [self._largest.pop(ref) for ref in node.inputs if ref in self._largest]
@@ -72,7 +67,7 @@ class Additions:
             # Toward the ends of the range, the library function's own ULPs are that large already.
             sigma = (1 - arguments["self"].abs()).clamp_min(0) * self._sigmoids[node.inputs[0].slot]
         centre = node.arguments["other"]
-        if node.name == "sub" and isinstance(centre, Ref) and centre.slot in self._centres:
+        if node.rule.subtracts and isinstance(centre, Ref) and centre.slot in self._centres:
             own = _size(arguments["other"]) * self._centres[centre.slot]
             if own.numel() < result.numel():
                 sigma = own if sigma is None else torch.hypot(own, sigma)
@@ -83,7 +78,7 @@ class Additions:
         if node.kind is Kind.SUM:
             count = arguments["self"].numel() / max(result.numel(), 1)
             self._centres[slot] = RANDOM_WALK * self._roundoff * count**0.5
-        elif node.name in ("amax", "max"):
+        elif node.rule.maximum:
             self._centres[slot] = FLOAT32_ROUNDOFF
-        elif first.slot in self._centres and len(node.inputs) == 1 and node.name in ("cast", "mul", "div"):
+        elif first.slot in self._centres and len(node.inputs) == 1 and (node.rule.cast or node.rule.scales):
             self._centres[slot] = self._centres[first.slot]

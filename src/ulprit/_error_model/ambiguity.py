@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ulprit._aten import ops
 from ulprit._aten.schemas import Arguments
 from ulprit._tape.machine import Policy
 from ulprit._tape.nodes import Node
@@ -23,14 +22,11 @@ def another_choice(period: int) -> Policy:
 
     def policy(node: Node, arguments: Arguments) -> list[Tensor]:
         results = node.call(arguments)
-        if node.name not in ops.AMBIGUOUS:
+        if node.rule.ambiguous is None:
             return results
-        if node.name in ("linalg_eig", "_linalg_eigvals", "linalg_eigvals"):
+        columns, rows, any_order = node.rule.ambiguous
+        if any_order:
             results = [result.roll(1, -1) for result in results]
-        columns = {"_linalg_svd": 0, "linalg_qr": 0, "geqrf": 0, "_linalg_eigh": 1, "linalg_eig": 1}.get(
-            node.name
-        )
-        rows = {"_linalg_svd": 2, "linalg_qr": 1}.get(node.name)
         if columns is not None and (left := results[columns]).ndim > 1:
             results[columns] = left * _phases(left.shape[-1], left, period)
         if rows is not None and (right := results[rows]).ndim > 1:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulprit._aten import ops
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments, each
 from ulprit._error_model import selection
@@ -30,8 +29,6 @@ _TF32_SHARED = 0.5
 # A decision sees its arguments' errors this many times over. A flip that an honest kernel makes once in
 # a million then happens in one run in six, so 48 runs meet it.
 _STRETCH = 5.0
-# A backward pass finds a maximum again by `x == x.amax()`, which must hold for some element in every run.
-_UNSTRETCHED = frozenset({"eq", "ne", "amax", "amin", "aminmax", "max", "min", "median", "nanmedian"})
 # Far above float64's rounding, and far below float32's.
 _SAME = 2.0**-44
 # How often a cast to 8 bits or fewer is made, and not kept wider.
@@ -100,14 +97,15 @@ class Noise:
         arguments = arguments | {
             name: self._operand(node, arguments[name], format) for name, format in facts.operands.items()
         }
-        if node.estimated or (facts.library and node.name in ops.SENSITIVE):
+        if node.estimated or (facts.library and node.rule.sensitive):
             seed = self._rng.getrandbits(63)
             arguments |= {
                 name: _shake(node, name, arguments[name], random.Random(seed))
                 for name, given in node.arguments.items()
                 if isinstance(given, Ref) and given.real and (name == "self" or name not in node.written)
             }
-        if node.name in _UNSTRETCHED and node.kind is not Kind.SELECT:
+        # `x == x.amax()` must hold for some element in every run.
+        if node.rule.found_again and node.kind is not Kind.SELECT:
             return node.call(arguments)
         deciding = arguments | {
             name: _stretch(arguments[name], exact, _STRETCH)

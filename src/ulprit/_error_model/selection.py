@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ulprit._aten.schemas import Arguments
+from ulprit._tape import backend
 from ulprit._tape.nodes import Node
 
 # Far below any format's ULP, and far above float64's.
@@ -13,7 +14,7 @@ _FAR = 1e300
 
 def _ranked(node: Node, arguments: Arguments, jitter: Tensor) -> Tensor:
     x = arguments["self"]
-    if node.name == "mode":
+    if node.rule.by_frequency:
         # Jitter would part the equal values that make a mode. Any of their places will do.
         holds = x == x.mode(arguments["dim"], keepdim=True).values
         return torch.where(holds, jitter, -2).argmax(arguments["dim"], keepdim=arguments["keepdim"])
@@ -28,14 +29,14 @@ def _ranked(node: Node, arguments: Arguments, jitter: Tensor) -> Tensor:
 
 def has_ties(node: Node, arguments: Arguments) -> bool:
     x = arguments["self"]
-    ramp = torch.rand(x.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    ramp = torch.rand(x.shape, dtype=torch.float64, generator=backend.generator(0))
     unordered = not arguments.get("sorted", True)
     return unordered or not torch.equal(_ranked(node, arguments, ramp), _ranked(node, arguments, -ramp))
 
 
 def select(node: Node, arguments: Arguments, deciding: Arguments, seed: int) -> list[Tensor]:
     """The values from `arguments`, and the indices from `deciding` with ties broken at random."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = backend.generator(seed)
     jitter = torch.rand(arguments["self"].shape, dtype=torch.float64, generator=generator)
     results = node.call(arguments)[:-1] if len(node.outputs) > 1 else []
     results.append(_ranked(node, deciding, jitter))

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ulprit import formats
-from ulprit._aten import ops
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments
 from ulprit._contract import Contract
@@ -33,17 +32,6 @@ _STOPS = 13
 _SAMPLE = 509
 # Each look at the partial sums of these ops costs a whole run of the op; the places avoid simple fractions.
 _PREFIXES = (0.11, 0.37, 0.59, 0.83)
-_ACROSS_THE_BATCH = frozenset(
-    {
-        "convolution_backward",
-        "embedding_dense_backward",
-        "index_add",
-        "scatter_add",
-        "scatter_reduce",
-        "index_put",
-        "_index_put_impl",
-    }
-)
 _TERMS = ("grad_output", "source", "src", "values")
 # Neighbouring results of a scan share most of their error.
 _SCAN_SHARED = 0.7
@@ -78,10 +66,10 @@ def _sum(node: Node, arguments: Arguments, result: Tensor, accumulator: formats.
     dims = sorted(d % x.ndim for d in arguments.get("dim") or range(x.ndim))
     terms = x.movedim(dims, list(range(x.ndim - len(dims), x.ndim))).flatten(x.ndim - len(dims))
     count, norm, peak, drift = (figure.reshape(result.shape) for figure in _measure(terms, accumulator))
-    scale = 1 / max(terms.shape[-1], 1) if node.name == "mean" else 1
+    scale = 1 / max(terms.shape[-1], 1) if node.rule.mean else 1
     size = torch.maximum(result.abs(), _PEAK * scale * peak)
     # One term is no sum, but a mean still divides it.
-    count = count * (count > 1) + (node.name == "mean")
+    count = count * (count > 1) + node.rule.mean
     return _combine(_walk(accumulator.unit_roundoff, count, size, norm * scale), _DRIFT * scale * drift)
 
 
@@ -164,7 +152,7 @@ def _sizes(node: Node, arguments: Arguments, results: list[Tensor]) -> list[Tens
     """How large each running sum gets: terms may agree within a sample, and cancel across the batch."""
     sizes = [result.abs() for result in results]
     name = next((name for name in _TERMS if isinstance(arguments.get(name), Tensor)), None)
-    if name is None or node.name not in _ACROSS_THE_BATCH:
+    if name is None or not node.rule.across_batch:
         return sizes
     terms = arguments[name]
     for share in _PREFIXES:
@@ -181,7 +169,7 @@ def _linear(node: Node, arguments: Arguments, results: list[Tensor], u: float, c
         for k, v in arguments.items()
         if isinstance(v, Tensor) and (v.is_floating_point() or v.is_complex())
     }
-    averages = "avg_pool" in node.name or arguments.get("reduce") == "mean"
+    averages = node.rule.window_mean or arguments.get("reduce") == "mean"
     scalars = {
         key: arguments[key] for key in ("alpha", "value") if isinstance(arguments.get(key), (int, float))
     }
@@ -192,7 +180,7 @@ def _linear(node: Node, arguments: Arguments, results: list[Tensor], u: float, c
             r.abs() for r in node.call(arguments | changed | {k: abs(v) ** power for k, v in scalars.items()})
         ]
 
-    multiplies = node.name in ops.CONVOLUTIONS
+    multiplies = node.rule.product
     repetitions = [_repetition(v) for k, v in floats.items() if k != "bias"]
     repetition = math.prod(sorted(repetitions)[-2:]) if multiplies else max(repetitions, default=0.0)
     spreads = []
@@ -229,7 +217,7 @@ def spreads(
         return _linear(node, arguments, results, u, cut)
     if node.kind is Kind.PRODUCT:
         x = torch.atleast_1d(arguments.get("index", arguments["self"]))
-        along = "dim" in arguments and node.name != "index_reduce"
+        along = "dim" in arguments and not node.rule.vector_index
         count = x.shape[arguments["dim"]] if along else x.numel()
         return [Spread(_walk(u, count, result.abs(), result.abs()), _SCAN_SHARED)]
     if node.kind is Kind.FFT:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ulprit import formats
-from ulprit._aten import ops
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments, each
 from ulprit._contract import Contract
@@ -49,8 +48,8 @@ def decides(node: Node) -> bool:
 
 def decides_path(node: Node) -> bool:
     """Whether the ops that follow, or their shapes, may depend on this node's values."""
-    masked = node.name == "index" and any(ref.dtype == torch.bool for ref in node.inputs[1:])
-    return node.kind is Kind.ESCAPE or node.name in ops.SHAPED_BY_DATA or masked
+    masked = node.rule.takes_masks and any(ref.dtype == torch.bool for ref in node.inputs[1:])
+    return node.kind is Kind.ESCAPE or node.rule.shaped_by_data or masked
 
 
 @dataclass
@@ -117,7 +116,7 @@ class Survey:
             facts.everywhere = self._inexact(node, results)
         if node.outputs:
             facts.spreads = self._spreads(node, arguments, results)
-        shaken = node.estimated or (facts.library and node.name in ops.SENSITIVE)
+        shaken = node.estimated or (facts.library and node.rule.sensitive)
         facts.fixed = not (inherits or facts.operands or shaken or facts.ties)
         facts.noisy = not facts.fixed or facts.library or bool(facts.spreads) or self._inexact(node, results)
         if facts.noisy:
@@ -154,11 +153,7 @@ class Survey:
         sigma = self._additions.sigma(node, arguments, results[0])
         if sigma is not None:
             return [Spread(sigma)]
-        if (
-            results[0].is_complex()
-            and node.kind in _COMPLEX_ROUNDOFFS
-            and node.name not in ("add", "sub", "rsub")
-        ):
+        if results[0].is_complex() and node.kind in _COMPLEX_ROUNDOFFS and not node.rule.addition:
             return [Spread(results[0].abs() * (_COMPLEX_ROUNDOFFS[node.kind] * FLOAT32.unit_roundoff))]
         return sums.spreads(node, arguments, results, self.contract, self._fp8)
 
@@ -179,13 +174,13 @@ class Survey:
                     found.append((name, format))
             elif name in _SCALARS and isinstance(given, (int, float)) and math.isfinite(given):
                 # PyTorch keeps a factor or divisor in float32, whatever the tensor's dtype.
-                format = FLOAT32 if node.name in ("mul", "div") and working.bits < 32 else working
+                format = FLOAT32 if node.rule.scales and working.bits < 32 else working
                 if format.bits < 64 and format.round(given) != given:
                     found.append((name, format))
         return found
 
     def _operand_format(self, node: Node, ref: Ref, working: Format) -> Format | None:
-        if node.kind is Kind.MATMUL or node.name in ops.CONVOLUTIONS:
+        if node.rule.product:
             narrow = self._product_format if ref.slot.initial is None else None
             narrow = narrow or (TF32 if self.contract.tf32 else None)
             if narrow is not None and ref.format.precision > narrow.precision:
@@ -198,9 +193,8 @@ class Survey:
 
 def _exact_power(node: Node, arguments: Arguments, result: Tensor) -> bool:
     """Every kernel gets 2^k and x / 2^k exactly."""
-    if node.name == "div":
+    if node.rule.divides:
         divisor = arguments["other"]
         return isinstance(divisor, (int, float)) and abs(math.frexp(divisor)[0]) == 0.5
-    base = arguments.get("self")
-    is_power = node.name == "exp2" or (node.name == "pow" and isinstance(base, (int, float)) and base == 2)
+    is_power = node.rule.power_of_two is not None and node.rule.power_of_two(arguments)
     return is_power and rounding.representable(result, _POWERS_OF_TWO, 0.0)

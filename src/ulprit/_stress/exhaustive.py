@@ -20,7 +20,7 @@ _MOST_BATCHES = 64
 
 
 def _pointwise(node: Node) -> bool:
-    copies = node.kind in (Kind.CAST, Kind.EMPTY, Kind.BITS) or node.name in ("where", "masked_fill", "clone")
+    copies = node.kind in (Kind.CAST, Kind.EMPTY, Kind.BITS) or node.rule.elementwise
     return copies or not node.inputs or torch.Tag.pointwise in getattr(node.op, "tags", ())
 
 

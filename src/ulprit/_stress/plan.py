@@ -26,7 +26,6 @@ _LENGTHS = (257, 515, 2049, 8195, 70001)
 # What the other sizes shrink to beside a long one: enough rows to tell a pattern from chance.
 _BESIDE_LONG = 4
 _LEAST_USUAL = 32
-_MAXIMA = ("amax", "max")
 
 
 def usual_sizes(bench: Bench, program: Program) -> Sizes:
@@ -51,7 +50,7 @@ def _changes(bench: Bench, program: Program) -> list[Change]:
     formats = {name: editing.format_of(arrays[name]) for name in bench.generator.varied}
     return list(
         values.changes(
-            formats, masks=any(node.name in _MAXIMA or node.kind is Kind.SELECT for node in program.nodes)
+            formats, masks=any(node.rule.maximum or node.kind is Kind.SELECT for node in program.nodes)
         )
     )
 

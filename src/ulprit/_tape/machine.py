@@ -1,4 +1,4 @@
-"""Runs a tape on float64 shadows of its storages, on the host."""
+"""Runs a tape on float64 shadows of its storages."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments, invoke, substitute
-from ulprit._tape import rounding
+from ulprit._tape import backend, rounding
 from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, is_real, wide
 
 Policy = Callable[[Node, Arguments], list[Tensor]]
@@ -40,7 +40,7 @@ def to_python(node: Node, arguments: Arguments) -> list[Tensor]:
 def widen(stored: Tensor) -> Tensor:
     """A new tensor with the values of a stored one."""
     if is_real(stored.dtype):
-        return rounding.decode(stored)
+        return backend.decode(stored)
     return stored.view(wide(stored.dtype)).clone()
 
 

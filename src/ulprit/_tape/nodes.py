@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from ulprit._aten import ops
-from ulprit._aten.ops import Kind
+from ulprit._aten.ops import Kind, Rule
 from ulprit._aten.schemas import Arguments, each, invoke, returned, substitute
 from ulprit._tape import rounding
 from ulprit._values import arrays
 from ulprit.formats import Format
+
+CAST = "cast"
+"""The name of a node that the reference makes by `.to` or `.copy_`."""
 
 
 class UnfollowableError(Exception):
@@ -83,8 +86,12 @@ class Node:
     last: bool = False
     """Its result reaches the outputs with no further arithmetic, so its rounding is judged, not simulated."""
     inputs: list[Ref] = field(init=False)
+    rule: Rule = field(init=False)
+    """The cast that ends a formula bears the fused op's name, but has none of its facts."""
 
     def __post_init__(self) -> None:
+        own = self.op is not None
+        self.rule = ops.rule(self.name) if own else ops.CAST if self.name == CAST else Rule(self.name)
         self.inputs = list(each(Ref, list(self.arguments.values())))
 
     @property
@@ -94,7 +101,7 @@ class Node:
     @property
     def estimated(self) -> bool:
         """Whether no rule says how it errs: it is opaque, or a special function that is not listed."""
-        unlisted = self.kind is Kind.LIBRARY and not ops.is_listed(self.name)
+        unlisted = self.kind is Kind.LIBRARY and self.rule.kind is None
         return self.kind is Kind.OPAQUE or unlisted
 
     @property
@@ -125,7 +132,7 @@ class Node:
             ]
         if self.kind in (Kind.BITS, Kind.ESCAPE):
             return list(self.op(self, arguments))
-        if self.name in ops.OF_THE_FORMAT:
+        if self.rule.of_the_format:
             target = self.outputs[0]
             x, y = (rounding.quantize(arguments[k].double(), target.format) for k in ("self", "other"))
             return [getattr(torch, self.name)(x.to(target.dtype), y.to(target.dtype)).double()]

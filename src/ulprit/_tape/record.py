@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ulprit._aten import fused, ops
-from ulprit._aten.formulas import Formula
-from ulprit._aten.ops import Kind
+from ulprit._aten.rules import Formula, Kind
 from ulprit._aten.schemas import Arguments, by_name, each, returned, substitute, written_names
+from ulprit._tape import backend
 from ulprit._tape.exits import Exits, NumpyWatch
 from ulprit._tape.machine import Machine, reinterpret, to_python
-from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, is_real, wide
+from ulprit._tape.nodes import CAST, Node, Ref, Slot, UnfollowableError, is_real, wide
 from ulprit._tape.storages import Storages, identity, raw
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -133,7 +133,8 @@ class Recorder(TorchDispatchMode):
         arguments, name = by_name(op, args, kwargs), ops.base_name(op._opname)
         tensors = list(each(Tensor, list(arguments.values())))
         self._numpy.see(op, tensors)
-        if name == "lift_fresh":
+        rule = ops.rule(name)
+        if rule.lifts:
             self.lifted.add(self.storages.create(args[0], raw(args[0]).clone()).slot)
         for tensor in tensors:
             if tensor.requires_grad and tensor.is_leaf and identity(tensor) not in self._gradients:
@@ -142,10 +143,9 @@ class Recorder(TorchDispatchMode):
             for tensor in tensors:
                 self.storages.read(tensor)
             return run()
-        if name == "_efficientzerotensor":
-            # It has no memory.
+        if rule.stand_in is not None:
             with self:
-                return torch.ops.aten.zeros(*args, **kwargs)
+                return rule.stand_in(*args, **kwargs)
         if op.namespace == "prims" and hasattr(op, "impl_aten"):
             with self:
                 return op.impl_aten(*args, **kwargs)
@@ -180,13 +180,13 @@ class Recorder(TorchDispatchMode):
             if isinstance(value, Tensor):
                 return self.storages.read(value)
             if isinstance(value, torch.device):
-                return torch.device("cpu")
+                return backend.device()
             return wide(value) if isinstance(value, torch.dtype) else value
 
         return {name: substitute(convert, value) for name, value in arguments.items()}
 
     def _primitive(self, op: Any, name: str, arguments: Arguments, run: Callable[[], Any]) -> Any:
-        refs, written = self._refs(arguments), written_names(op, arguments)
+        refs, written, rule = self._refs(arguments), written_names(op, arguments), ops.rule(name)
         inputs = list(each(Ref, list(refs.values())))
         result = run()
         if isinstance(result, (bool, int, float, complex)):
@@ -203,10 +203,10 @@ class Recorder(TorchDispatchMode):
         )
         # An `out` argument may have been resized.
         refs |= self._refs({n: arguments[n] for n in written})
-        if name in ("_to_copy", "copy"):
-            self._add(Node(None, "cast", Kind.CAST, {"self": refs.get("src", refs["self"])}, outputs))
+        if rule.cast:
+            self._add(Node(None, CAST, Kind.CAST, {"self": refs.get("src", refs["self"])}, outputs))
             return result
-        kind = ops.classify(name, arguments, any(ref.dtype.is_complex for ref in inputs))
+        kind = rule.classify(arguments, any(ref.dtype.is_complex for ref in inputs))
         if kind is Kind.EMPTY:
             for tensor in results:
                 raw(tensor).zero_()
@@ -215,11 +215,8 @@ class Recorder(TorchDispatchMode):
             kind = kind if kind is Kind.SELECT else Kind.JUMP if any(r.real for r in inputs) else Kind.MOVE
         elif kind is None:
             kind = Kind.LIBRARY if torch.Tag.pointwise in op.tags else Kind.OPAQUE
-        if name == "nan_to_num" and outputs[0].real:
-            top = outputs[0].format.max
-            refs |= {key: sign * top for key, sign in (("posinf", 1), ("neginf", -1)) if refs[key] is None}
-        if name == "linalg_lstsq" and refs["rcond"] is None:
-            refs["rcond"] = inputs[0].format.eps * max(inputs[0].shape[-2:])
+        if rule.defaults is not None and outputs[0].real:
+            refs |= {key: value for key, value in rule.defaults(refs).items() if refs[key] is None}
         if "dtype" in refs and outputs[0].real:
             refs["dtype"] = wide(outputs[0].dtype)
         shadows = self._add(Node(op, name, kind or Kind.OPAQUE, refs, outputs, written))

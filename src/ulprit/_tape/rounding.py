@@ -1,28 +1,20 @@
-"""The native rounding loops, on float64 and complex128 tensors of any layout."""
+"""Rounding and its noise, on float64 and complex128 tensors of any layout."""
 
 import math
 import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ulprit import _native
-from ulprit._values import arrays
+from ulprit._tape import backend
 from ulprit.formats import Format
 
-Floats = NDArray[np.float64]
 # The grid is scaled at random by this much, so that no values keep their places on it from run to run.
 _STRETCH = 0.1
 # float64 keeps 14 bits of a sawtooth's phase when its argument is below 2^38.
 _FINEST = 38
-
-
-def decode(stored: Tensor) -> Tensor:
-    return torch.from_numpy(arrays.as_array(stored).values())
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -33,26 +25,15 @@ def _dense(x: Tensor) -> Tensor:
     return x.contiguous()
 
 
-def _memory(x: Tensor) -> Floats:
-    real = torch.view_as_real(x) if x.is_complex() else x
-    return real.as_strided((real.numel(),), (1,)).numpy()
-
-
-def _like(x: Tensor) -> Tensor:
-    # NumPy asks for huge pages, which makes a large array several times cheaper to fill.
-    memory = np.empty(x.numel(), np.complex128 if x.is_complex() else np.float64)
-    return torch.from_numpy(memory).as_strided(x.shape, x.stride())
-
-
 def _apply(loop: Callable[..., None], x: Tensor, in_place: bool, *parameters: Any) -> Tensor:
     source = _dense(x)
-    target = source if in_place or source is not x else _like(source)
-    loop(_memory(source), _memory(target), *parameters)
+    target = source if in_place or source is not x else backend.empty_like(source)
+    loop(source, target, *parameters)
     return target
 
 
 def representable(x: Tensor, format: Format, tiny: float) -> bool:
-    return bool(_native.core.representable(_memory(_dense(x)), format.eps, format.smallest_subnormal, tiny))
+    return backend.representable(_dense(x), format.eps, format.smallest_subnormal, tiny)
 
 
 def perturb(
@@ -74,9 +55,7 @@ def perturb(
     width *= rng.uniform(1 - _STRETCH, 1 + _STRETCH)
     frequency = (1 if rng.random() < 0.5 else 2.0 ** (_FINEST - format.precision)) / width
     grid = format.eps, format.smallest_subnormal
-    return _apply(
-        _native.core.perturb, x, in_place, *grid, tiny, always, width, frequency, rng.random(), offset
-    )
+    return _apply(backend.perturb, x, in_place, *grid, tiny, always, width, frequency, rng.random(), offset)
 
 
 def scatter(x: Tensor, sigma: Tensor, rng: random.Random, shared: float, in_place: bool = False) -> Tensor:
@@ -84,10 +63,10 @@ def scatter(x: Tensor, sigma: Tensor, rng: random.Random, shared: float, in_plac
     source = _dense(x)
     spread = torch.complex(sigma, sigma) if x.is_complex() else sigma
     if spread.shape != source.shape or spread.stride() != source.stride():
-        spread = _like(source).copy_(spread)
+        spread = backend.empty_like(source).copy_(spread)
     common = shared * rng.choice((-1, 1)) * rng.uniform(0.5, 1.4)
-    parameters = _memory(spread), rng.getrandbits(64), math.sqrt(1 - shared**2), common
-    return _apply(_native.core.scatter, source, in_place or source is not x, *parameters)
+    parameters = spread, rng.getrandbits(64), math.sqrt(1 - shared**2), common
+    return _apply(backend.scatter, source, in_place or source is not x, *parameters)
 
 
 def quantize(
@@ -106,12 +85,11 @@ def quantize(
     eps = format.eps if rounded else 2.0**-52
     gap, top = (format.smallest_subnormal, format.max) if limited else (2.0**-1022, math.inf)
     beyond = math.inf if format.has_infinity else top
-    return _apply(_native.core.quantize, x, False, eps, gap, flush, top, beyond, direction)
+    return _apply(backend.quantize, x, False, eps, gap, flush, top, beyond, direction)
 
 
 def measure_terms(terms: Tensor, format: Format) -> tuple[Tensor, ...]:
     """Along the last axis: the count of nonzero terms, their 2-norm, the peak partial sum, and the drift."""
     rows = terms.resolve_neg().reshape(math.prod(terms.shape[:-1]), terms.shape[-1]).contiguous()
-    figures = np.empty((len(rows), 4))
-    _native.core.measure_terms(rows.numpy(), figures, format.eps, format.smallest_subnormal)
-    return torch.from_numpy(figures).reshape(*terms.shape[:-1], 4).unbind(-1)
+    figures = backend.measure_terms(rows, format.eps, format.smallest_subnormal)
+    return figures.reshape(*terms.shape[:-1], 4).unbind(-1)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ulprit._errors import UsageError
+from ulprit._tape import backend
 from ulprit._tape.nodes import Ref, Slot, UnfollowableError, component
 from ulprit._values import arrays
 
@@ -64,9 +65,8 @@ class Storages:
         """Give a tensor's storage a new slot; `initial` is its bytes, unless an op made it."""
         dtype = component(tensor.dtype)
         size = tensor.untyped_storage().nbytes() // dtype.itemsize
-        slot = Slot(
-            dtype, size, None if initial is None else initial[: size * dtype.itemsize].cpu().view(dtype)
-        )
+        held = None if initial is None else backend.fetch(initial[: size * dtype.itemsize]).view(dtype)
+        slot = Slot(dtype, size, held)
         self._entries[identity(tensor)] = _Entry(StorageWeakRef(tensor.untyped_storage()), {dtype: slot})
         self.remember(tensor)
         return self.read(tensor)

@@ -1,0 +1,43 @@
+"""Ops that make tensors, or move values without changing them."""
+
+import torch
+
+from ulprit._aten.rules import Arguments, Kind, Rule
+
+
+def _accumulating(a: Arguments) -> Kind | None:
+    return Kind.LINEAR if a.get("accumulate") else None
+
+
+def _largest_values(a: Arguments) -> Arguments:
+    top = torch.finfo(a["self"].dtype).max
+    return {"posinf": top, "neginf": -top}
+
+
+RULES = [
+    Rule("_to_copy copy", Kind.CAST, cast=True),
+    Rule("empty empty_like empty_strided empty_permuted new_empty new_empty_strided", Kind.EMPTY),
+    Rule("lift_fresh", lifts=True),
+    # It has no memory.
+    Rule("_efficientzerotensor", stand_in=torch.ops.aten.zeros),
+    Rule("zero zeros ones eye zeros_like ones_like new_zeros new_ones new_full", Kind.MOVE),
+    Rule("full full_like scalar_tensor", Kind.MOVE, fills=True),
+    Rule("fill", Kind.MOVE, replaces=True),
+    Rule("clone", Kind.MOVE, elementwise=True, keeps_tails=True),
+    Rule("cat stack index_select gather", Kind.MOVE, keeps_tails=True),
+    Rule("index", Kind.MOVE, takes_masks=True, replaces=True, keeps_tails=True),
+    Rule("masked_select", Kind.MOVE, shaped_by_data=True, replaces=True),
+    Rule("where", Kind.MOVE, fills=True, elementwise=True, replaces=True),
+    Rule("masked_fill", Kind.MOVE, masks_region=True, fills=True, elementwise=True, replaces=True),
+    Rule("tril triu", Kind.MOVE, masks_region=True, replaces=True),
+    Rule("index_put _index_put_impl", Kind.MOVE, refine=_accumulating, across_batch=True, replaces=True),
+    Rule("_unsafe_index_put put", Kind.MOVE, refine=_accumulating),
+    Rule("abs", Kind.MOVE, complex_kind=Kind.LIBRARY),
+    Rule("nan_to_num", Kind.MOVE, defaults=_largest_values, absorbs=True),
+    Rule(
+        """_unsafe_index take masked_scatter flip roll rot90 repeat diag_embed block_diag neg copysign
+        index_copy index_fill slice_scatter select_scatter diagonal_scatter as_strided_scatter slice_backward
+        select_backward diagonal_backward complex conj_physical _conj_physical""",
+        Kind.MOVE,
+    ),
+]

@@ -1,0 +1,95 @@
+"""Arithmetic, library functions and activations."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from ulprit._aten.rules import Arguments, Kind, Rule
+
+
+def _rrelu(a: Arguments) -> Tensor:
+    if a["training"]:
+        raise NotImplementedError
+    return torch.nn.functional.leaky_relu(a["self"], (a["lower"] + a["upper"]) / 2)
+
+
+def _gelu(a: Arguments) -> Tensor:
+    x: Tensor = a["self"]
+    if a["approximate"] == "tanh":
+        return x * 0.5 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))).tanh())
+    return x * 0.5 * (1 + (x * math.sqrt(0.5)).erf())
+
+
+def _ldexp(a: Arguments) -> Tensor:
+    if not a["other"].is_floating_point():
+        raise NotImplementedError
+    result: Tensor = a["self"] * a["other"].exp2()
+    return result
+
+
+def _has_alpha(a: Arguments) -> bool:
+    return bool(a["alpha"] != 1)
+
+
+def _small_power(a: Arguments) -> Kind | None:
+    exponent = a.get("exponent")
+    return Kind.ARITHMETIC if isinstance(exponent, (int, float)) and exponent in (0, 1, 2) else None
+
+
+def _base_is_two(a: Arguments) -> bool:
+    return isinstance(a["self"], (int, float)) and a["self"] == 2
+
+
+def _leaky_relu(a: Arguments) -> Tensor:
+    result: Tensor = a["self"].clamp_min(0) + a["self"].clamp_max(0) * a["negative_slope"]
+    return result
+
+
+_addition = functools.partial(Rule, kind=Kind.ARITHMETIC, opens=_has_alpha, addition=True)
+_sensitive = functools.partial(Rule, kind=Kind.LIBRARY, sensitive=True)
+
+RULES = [
+    _addition("add", formula=lambda a: a["self"] + a["other"] * a["alpha"], grows=True, update=True),
+    _addition(
+        "sub", formula=lambda a: a["self"] + a["other"] * -a["alpha"], subtracts=True, grows=True, update=True
+    ),
+    _addition("rsub", formula=lambda a: a["other"] + a["self"] * -a["alpha"]),
+    Rule("mul", Kind.ARITHMETIC, scales=True, grows=True, update=True),
+    Rule(
+        "div",
+        Kind.LIBRARY,
+        refine=lambda a: Kind.JUMP if a.get("rounding_mode") else None,
+        scales=True,
+        divides=True,
+    ),
+    Rule("addcmul addcdiv lerp", update=True),
+    Rule("arange", Kind.ARITHMETIC),
+    Rule("ldexp", Kind.ARITHMETIC, formula=_ldexp, grows=True),
+    Rule(
+        """reciprocal sqrt rsqrt log log2 log10 log1p sin cos tan asin acos atan atan2 asinh acosh atanh hypot
+        angle""",
+        Kind.LIBRARY,
+    ),
+    # The usual erf (Abramowitz and Stegun 7.1.26) is off by up to 1.5e-7 before its own roundings, and
+    # tanh as 2 sigmoid(2x) - 1 by a rounding or two at 1.
+    Rule("erf", Kind.LIBRARY, absolute_error=1e-7),
+    Rule("tanh", Kind.LIBRARY, absolute_error=5e-8),
+    _sensitive("exp", exponential=True, absorbs=True, grows=True, tail=True),
+    _sensitive("exp2", power_of_two=lambda _: True, absorbs=True, grows=True, tail=True),
+    _sensitive("expm1 sinh cosh", grows=True),
+    _sensitive("sigmoid", absorbs=True, tail=True),
+    _sensitive("erfc", tail=True),
+    _sensitive("pow", refine=_small_power, power_of_two=_base_is_two),
+    _sensitive("erfinv lgamma digamma polygamma igamma igammac i0 polar sinc"),
+    Rule("leaky_relu", formula=_leaky_relu),
+    Rule("rrelu_with_noise", formula=_rrelu),
+    Rule("silu", formula=lambda a: a["self"] * a["self"].sigmoid(), tail=True),
+    Rule("gelu", formula=_gelu, tail=True),
+    Rule(
+        """softplus mish glu log_sigmoid_forward sigmoid_backward tanh_backward gelu_backward silu_backward
+        mish_backward softplus_backward log_sigmoid_backward""",
+        tail=True,
+    ),
+]

@@ -1,0 +1,51 @@
+"""Matrix products and convolutions."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from ulprit._aten.rules import Arguments, Kind, Rule
+
+
+def _plus(a: Arguments, product: Tensor) -> Tensor:
+    product = product if a["alpha"] == 1 else product * a["alpha"]
+    if a["beta"] == 0:
+        return product
+    result: Tensor = product + (a["self"] if a["beta"] == 1 else a["self"] * a["beta"])
+    return result
+
+
+def _grouped_mm(a: Arguments) -> Tensor:
+    x: Tensor = a["self"]
+    y: Tensor = a["mat2"]
+    if a["bias"] is not None:
+        raise NotImplementedError
+    if a["offs"] is None:
+        return x @ y
+    groups = [slice(*pair) for pair in itertools.pairwise([0, *map(int, a["offs"])])]
+    if x.ndim == y.ndim:
+        return torch.stack([x[:, group] @ y[group] for group in groups])
+    # What lies past the last offset is never written.
+    result = x.new_empty(x.shape[-2], y.shape[-1])
+    for i, group in enumerate(groups):
+        if y.ndim == 3:
+            result[group] = x[group] @ y[i]
+        else:
+            result[:, group] = x[i] @ y[:, group]
+    return result
+
+
+RULES = [
+    Rule("mm bmm", Kind.MATMUL, product=True, grows=True),
+    Rule("addmm", formula=lambda a: _plus(a, a["mat1"] @ a["mat2"]), product=True, grows=True),
+    Rule("baddbmm", formula=lambda a: _plus(a, a["batch1"] @ a["batch2"]), product=True),
+    Rule("addbmm", formula=lambda a: _plus(a, (a["batch1"] @ a["batch2"]).sum(0))),
+    Rule("addmv", formula=lambda a: _plus(a, (a["mat"] @ a["vec"][:, None])[:, 0])),
+    Rule("mv", formula=lambda a: (a["self"] @ a["vec"][:, None])[:, 0]),
+    Rule("dot", formula=lambda a: (a["self"] * a["tensor"]).sum()),
+    Rule("vdot", formula=lambda a: (a["self"].conj() * a["other"]).sum()),
+    Rule("_grouped_mm", formula=_grouped_mm),
+    Rule("convolution _convolution conv_tbc _trilinear", Kind.LINEAR, product=True, convolution=True),
+    Rule("convolution_backward", Kind.LINEAR, product=True, convolution=True, across_batch=True),
+]
