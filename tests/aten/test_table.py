@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from ulprit._aten import ops
-from ulprit._aten.rules import Kind, Rule, Table
+from ulprit._aten.rules import Kind, Rule, RuleTable
 
 
 def test_an_op_has_only_one_rule():
     with pytest.raises(ValueError, match="exp has two rules"):
-        Table([Rule("log exp", Kind.LIBRARY), Rule("exp", sensitive=True)])
+        RuleTable([Rule("log exp", Kind.LIBRARY), Rule("exp", sensitive=True)])
     with pytest.raises(ValueError, match="shares the rule of exp"):
-        Table([Rule("exp_")])
+        RuleTable([Rule("exp_")])
 
 
 @pytest.mark.parametrize(
@@ -19,9 +19,9 @@ def test_an_unknown_name_is_refused_by_the_release_that_has_every_op(monkeypatch
     monkeypatch.setattr(torch, "__version__", version)
     if refused:
         with pytest.raises(ValueError, match="_sotfmax, but ATen has no such op"):
-            Table([Rule("_sotfmax")])
+            RuleTable([Rule("_sotfmax")])
     else:
-        assert Table([Rule("_sotfmax", tail=True)]).get("_sotfmax").tail
+        assert RuleTable([Rule("_sotfmax", tail=True)]).get("_sotfmax").tail
 
 
 def test_an_unlisted_op_has_no_facts():

@@ -6,9 +6,9 @@ import torch
 from audit_support import randn
 
 from ulprit import formats
-from ulprit._aten import watch
+from ulprit._aten import schemas
 from ulprit._audit import scans
-from ulprit._audit.step import Step
+from ulprit._audit.step import Execution
 
 aten = torch.ops.aten
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e5m2]
@@ -76,9 +76,9 @@ Q, MASK = randn(3, 4, 5, 8), randn(1, 1, 5, 5)
     ],
 )
 def test_parts_give_the_whole(overload, args, kwargs):
-    op = watch.describe(overload)
-    arguments = watch.Call(op, args, kwargs, None).arguments()
-    step = Step(op, op.name, arguments, op.results(arguments))
+    op = schemas.describe(overload)
+    arguments = op.arguments(args, kwargs)
+    step = Execution(op, op.name, arguments, op.results(arguments))
     whole, parts = step.exact(), list(step.parts(40))
     assert len(parts) > 1 and sum(part.outputs[0].numel() for part in parts) == whole[0].numel()
     for part in parts:

@@ -10,26 +10,26 @@ from torch._decomp import decomposition_table
 
 from ulprit._aten import ops
 from ulprit._aten.rules import Formula
-from ulprit._aten.schemas import Arguments, invoke, substitute, written_names
+from ulprit._aten.schemas import Arguments, Schema, invoke, substitute
 
 
-def states(op: Any, arguments: Arguments) -> tuple[str, ...]:
+def states(op: Schema, arguments: Arguments) -> tuple[str, ...]:
     """The arguments that an op updates beside giving its results. Its formula updates copies of them."""
-    outs = {a.name for a in op._schema.arguments if a.is_out}
-    if not op._schema.returns:
+    if not op.overload._schema.returns:
         return ()
-    return tuple(name for name in written_names(op, arguments) if name not in outs and name != "self")
+    return tuple(name for name in op.changes(arguments) if name not in op.outs and name != "self")
 
 
-def find(op: Any, name: str, arguments: Arguments) -> Formula | None:
-    rule = ops.rule(name)
-    if name.startswith("_foreach_"):
-        return functools.partial(_for_each, op, name.removeprefix("_foreach_"))
+def find(op: Schema, arguments: Arguments) -> Formula | None:
+    rule = op.rule
+    if op.name.startswith(ops.FOREACH):
+        return functools.partial(_for_each, op.overload, rule.item or op.name.removeprefix(ops.FOREACH))
     if rule.formula is not None:
         return rule.formula if rule.opens is None or rule.opens(arguments) else None
     if rule.classify(arguments) is not None:
         return None
-    pure = _without_mutation(op, name) if op._schema.is_mutable and not states(op, arguments) else op
+    mutates = op.written and not states(op, arguments)
+    pure = _without_mutation(op.overload, op.name) if mutates else op.overload
     decomposition = decomposition_table.get(pure)
     if decomposition is None:
         return None
@@ -58,12 +58,12 @@ def _without_mutation(op: Any, name: str) -> Any:
 def _for_each(op: Any, name: str, a: Arguments) -> list[Tensor]:
     """The plain op on each tensor of the lists."""
     schema = op._schema.arguments
-    plain = {"norm": "linalg_vector_norm", "zero": "zeros_like"}.get(name, name)
-    function = getattr(torch.ops.aten, plain, None)
+    function = getattr(torch.ops.aten, name, None)
     if function is None or op._overloadname.endswith("out"):
         raise NotImplementedError
     keywords = {s.name: a[s.name] for s in schema if s.kwarg_only and a[s.name] != s.default_value}
-    if name in ("addcmul", "addcdiv"):
+    if "tensor2" in a:
+        # The plain op takes its factor by keyword.
         return [function(x, y, z, value=value) for x, y, z, value in _rows([a[s.name] for s in schema])]
     return [function(*row, **keywords) for row in _rows([a[s.name] for s in schema if not s.kwarg_only])]
 

@@ -1,42 +1,19 @@
-"""The op table: the rules of every family, by name."""
+"""The op table: the `RULES` of every file in `table`, by name."""
 
 import functools
+import importlib
+import pkgutil
 
-from ulprit._aten.rules import Arguments, Kind, Rule, Table, base_name
-from ulprit._aten.table import (
-    attention,
-    decisions,
-    embeddings,
-    factorisations,
-    moves,
-    norms,
-    pointwise,
-    products,
-    quantised,
-    resampling,
-    softmaxes,
-    sums,
-    training,
-)
+from ulprit._aten import table
+from ulprit._aten.rules import Kind, Rule, RuleTable, base_name
 
-__all__ = ["AMBIGUOUS", "CAST", "CONVOLUTIONS", "TABLE", "Kind", "Rule", "base_name", "classify", "rule"]
+__all__ = ["AMBIGUOUS", "CAST", "FOREACH", "TABLE", "Kind", "Rule", "base_name", "rule"]
 
-TABLE = Table(
-    [
-        *attention.RULES,
-        *decisions.RULES,
-        *embeddings.RULES,
-        *factorisations.RULES,
-        *moves.RULES,
-        *norms.RULES,
-        *pointwise.RULES,
-        *products.RULES,
-        *quantised.RULES,
-        *resampling.RULES,
-        *softmaxes.RULES,
-        *sums.RULES,
-        *training.RULES,
-    ]
+FOREACH = "_foreach_"
+TABLE = RuleTable(
+    rule
+    for family in pkgutil.iter_modules(table.__path__, f"{table.__name__}.")
+    for rule in importlib.import_module(family.name).RULES
 )
 
 
@@ -46,10 +23,5 @@ def rule(name: str) -> Rule:
     return TABLE.get(name) or Rule(name)
 
 
-def classify(name: str, arguments: Arguments, complex_input: bool) -> Kind | None:
-    return rule(name).classify(arguments, complex_input)
-
-
-CAST = next(rule for rule in TABLE if rule.cast)
+CAST = next(rule for rule in TABLE if rule.cast and not rule.overwrites)
 AMBIGUOUS = frozenset(rule.name for rule in TABLE if rule.ambiguous)
-CONVOLUTIONS = frozenset(rule.name for rule in TABLE if rule.convolution)

@@ -43,6 +43,21 @@ class Kind(Enum):
     OPAQUE = auto()
 
 
+class Draw(Enum):
+    """What a random op can give."""
+
+    INTEGER = auto()
+    UNIFORM = auto()
+    REAL = auto()
+    POSITIVE = auto()
+    EXPONENTIAL = auto()
+    SHARE = auto()  # above 0, and at most 1
+    COUNT = auto()  # from 0 up
+    TRIALS = auto()  # from 1 up
+    BIT = auto()
+    CATEGORY = auto()
+
+
 class Ambiguity(NamedTuple):
     """Which parts of a factorisation may be chosen otherwise."""
 
@@ -83,8 +98,37 @@ class Rule:
     stand_in: Callable[..., Any] | None = None
     """What a recording runs in its place."""
 
+    # What it reads, writes and gives, where its schema does not say.
+    changes: Callable[[Arguments], dict[str, bool]] | None = None
+    """For the arguments that its schema is wrong about: whether each is changed."""
+    overwrites: bool = False
+    """In place, it does not read the tensor that it writes."""
+    shape_only: bool = False
+    """It takes only the shape of its tensor."""
+    defined: int | None = None
+    """How many of its results have defined values; the rest is workspace."""
+    idle: bool = False
+    """It hands on memory, or fills it with bits that mean nothing yet."""
+    detaches: bool = False
+    reaches_out: bool = False
+    """It reaches beyond its arguments, so a recording from a file may not have it run."""
+    shy_argument: int | None = None
+    """Under any dispatch mode, PyTorch takes this argument's gradient by another formula, with other bits."""
+    axes: Callable[[Arguments, int], Axes] | None = None
+    """How it can be cut into parts that stand alone, given its result's rank."""
+    item: str | None = None
+    """For a foreach op: the op on each item, if that has another name."""
+    known_as: str | None = None
+    """The name that users call it by, if that is another."""
+
     # What it computes.
     cast: bool = False
+    constant: bool = False
+    """It gives one value in every element."""
+    duplicates: bool = False
+    compares: bool = False
+    """It tells Python whether two tensors agree."""
+    power: bool = False
     addition: bool = False
     """It adds or subtracts two operands."""
     subtracts: bool = False
@@ -123,6 +167,13 @@ class Rule:
     """Its index is a vector, whatever `dim` is."""
     table_gradient: bool = False
     """It gathers the gradient of an embedding table."""
+    optimizer: bool = False
+    """It makes a whole step for each tensor of its lists."""
+    loss_scaler: bool = False
+    """It looks for the gradients' overflows, so that the step can be skipped."""
+    draw: Draw | None = None
+    given_draws: Callable[[Arguments, list[torch.Tensor]], list[torch.Tensor]] | None = None
+    """For a random op that also gives its draws: its exact results, from its arguments and its results."""
 
     # How it errs.
     sensitive: bool = False
@@ -133,6 +184,8 @@ class Rule:
     """Whether it gives 2^x, which is exact for whole x."""
     ambiguous: Ambiguity | None = None
     """Its results are defined only up to a sign, a phase or an order."""
+    no_truth: Callable[[Arguments], str | None] | None = None
+    """Says why float64 is no guide for these arguments, if it is none."""
     found_again: bool = False
     """It is a part of `x == x.amax()`, by which a backward pass finds an extreme element again."""
     across_batch: bool = False
@@ -166,7 +219,7 @@ def _exists(name: str) -> bool:
     return any(torch._C._jit_get_schemas_for_operator(f"aten::{name}{end}") for end in ("", "_"))
 
 
-class Table:
+class RuleTable:
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._rules: dict[str, Rule] = {}
         complete = _COMPLETE.fullmatch(torch.__version__) is not None

@@ -1,11 +1,17 @@
-"""What an op reads, changes and returns."""
+"""What an op reads, changes and returns. This is the one reading of a schema."""
 
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
+from ulprit._aten import ops
 from ulprit._aten.rules import Arguments as Arguments
+from ulprit._aten.rules import Rule
 
-_STATISTICS = ("running_mean", "running_var")
+_OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
 def substitute(function: Callable[[Any], Any], value: Any) -> Any:
@@ -29,34 +35,84 @@ def invoke(op: Any, arguments: Arguments) -> Any:
     return op(*positional, **{a.name: arguments[a.name] for a in schema if a.kwarg_only})
 
 
-def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    schema = op._schema.arguments
-    return {
-        a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value)
-        for i, a in enumerate(schema)
-    }
-
-
-def written_names(op: Any, arguments: Arguments) -> tuple[str, ...]:
-    names = [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
-    if "momentum" in arguments or "exponential_average_factor" in arguments:
-        # The batch norms' schemas are no guide: some hide the update, and some claim one that is not made.
-        updated = _STATISTICS if arguments.get("training", "_no_" not in op._opname) else ()
-        names = [
-            *(name for name in updated if name in arguments),
-            *(n for n in names if n not in _STATISTICS),
-        ]
-    if not arguments.get("training", True) and "noise" in names:
-        names.remove("noise")
-    return tuple(name for name in names if arguments[name] is not None)
-
-
 def returned(op: Any, result: Any) -> list[Any]:
     """The op's results, one item for each in its schema, less those that are arguments it changed."""
     returns = op._schema.returns
     results = [result] if len(returns) == 1 else result or ()
-    return [
-        item
-        for item, r in zip(results, returns, strict=True)
-        if r.alias_info is None or not r.alias_info.is_write
-    ]
+    return [item for item, r in zip(results, returns, strict=True) if not _is_written(r)]
+
+
+def _is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
+class Schema(NamedTuple):
+    """`name` is shared with the op's in-place form; `title` is as people know it."""
+
+    overload: Any
+    name: str
+    title: str
+    rule: Rule
+    defaults: Arguments
+    written: tuple[str, ...] = ()
+    """The arguments that the schema marks as written. `changes` has those that really are."""
+    outs: tuple[str, ...] = ()
+    """The written arguments that are not read."""
+    higher_order: bool = False
+    builtin: bool = False
+    view: bool = False
+    """It touches no values: a view, a change of shape in place, or a query."""
+    pointwise: bool = False
+    seeded: bool = False
+    expandable: bool = False
+    """It has an expansion into other ops."""
+    composite: bool = False
+    """It has no kernel but that expansion."""
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """By the schema's names, in its order."""
+        named = self.defaults | kwargs
+        named.update(zip(self.defaults, args, strict=False))
+        return named
+
+    def changes(self, arguments: Arguments) -> tuple[str, ...]:
+        misstated = self.rule.changes(arguments) if self.rule.changes else {}
+        names = [*(n for n in misstated if misstated[n]), *(n for n in self.written if n not in misstated)]
+        return tuple(name for name in names if arguments.get(name) is not None)
+
+    def results(self, arguments: Arguments) -> list[Tensor]:
+        """The op's results on arguments that are left unchanged."""
+        arguments = arguments | {n: substitute(torch.clone, arguments[n]) for n in self.changes(arguments)}
+        return self.outputs(arguments, invoke(self.overload, arguments))
+
+    def outputs(self, arguments: Arguments, result: Any) -> list[Tensor]:
+        if isinstance(result, Tensor):
+            return [result]
+        return list(each(Tensor, [arguments[n] for n in self.written] if result is None else result))
+
+
+@functools.cache
+def describe(overload: Any) -> Schema:
+    if not isinstance(overload, torch._ops.OpOverload):
+        name = overload.name()
+        return Schema(overload, name, name, Rule(name), {}, higher_order=True)
+    arguments, tags, builtin = overload._schema.arguments, overload.tags, overload.namespace == "aten"
+    title = overload._opname if builtin else overload._schema.name
+    # The op's own method also counts the compiler's Python kernels, which cannot be expanded.
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+    expandable = torch._C._dispatch_has_kernel(overload.name()) and has("CompositeImplicitAutograd")
+    return Schema(
+        overload,
+        ops.base_name(title),
+        title,
+        ops.rule(ops.base_name(title)),
+        {a.name: a.default_value for a in arguments},
+        written=tuple(a.name for a in arguments if _is_written(a)),
+        outs=tuple(a.name for a in arguments if a.is_out),
+        builtin=builtin,
+        view=overload.is_view or torch.Tag.inplace_view in tags or overload.namespace in ("profiler", "prim"),
+        pointwise=torch.Tag.pointwise in tags,
+        seeded=torch.Tag.nondeterministic_seeded in tags,
+        expandable=expandable,
+        composite=expandable and not any(map(has, _OWN_KERNELS)),
+    )

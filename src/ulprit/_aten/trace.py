@@ -15,36 +15,19 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
-from ulprit._aten import ops
+from ulprit._aten import ops, watch
+from ulprit._aten.rules import Kind, Rule
+from ulprit._aten.schemas import each
 
 Plain = dict[str, Any]
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _HOLDERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# In place, these do not read the tensor that they write.
-_OVERWRITING = frozenset({"copy", "fill", "zero"})
-# These update running statistics without saying so in their schemas.
-_BATCH_NORMS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
-# How many of an op's results have defined values; the rest is workspace.
-_DEFINED = {
-    "mkldnn_rnn_layer": 3,
-    "_cudnn_rnn": 3,
-    "cudnn_batch_norm": 3,
-    "_embedding_bag": 1,
-    "_embedding_bag_forward_only": 1,
-    "_ctc_loss": 1,
-    "_scaled_dot_product_flash_attention": 1,
-    "_scaled_dot_product_efficient_attention": 1,
-    "_scaled_dot_product_cudnn_attention": 1,
-}
 # The ways out of PyTorch that do not pass the dispatcher.
 _EXITS = {"tolist": "tolist", "numpy": "numpy", "__repr__": "print", "__reduce_ex__": "save"}
-# A recording comes from a file, so it may not name an op that reaches beyond its arguments.
-_UNSAFE = frozenset({"from_file", "save", "_print", "warn", "set"})
 
 
-class Listener(Protocol):
+class StepSink(Protocol):
     def step(self, step: Plain, contents: dict[str, memoryview]) -> int | None:
         """Gives the step's number, or None if it was not taken. `contents` is valid only during the call."""
 
@@ -62,16 +45,14 @@ def digest(content: bytes | memoryview) -> str:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in _tensors(item)]
-    return [value] if isinstance(value, Tensor) else []
+    return list(each(Tensor, value))
 
 
 def _readable(tensor: Tensor) -> bool:
     return (
         tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor._is_zerotensor())
-        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not watch.is_subclass(type(tensor))
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
 
@@ -132,28 +113,29 @@ def _decode(value: Any, tensors: Sequence[Tensor]) -> Any:
     return found
 
 
-def _results(name: str, result: Any, arguments: Plain, written: Sequence[str]) -> list[Tensor]:
+def _results(rule: Rule, result: Any, arguments: Plain, written: Sequence[str]) -> list[Tensor]:
     changed = _tensors([arguments[key] for key in written])
-    return changed + [t for t in _tensors(result) if not any(t is c for c in changed)][: _DEFINED.get(name)]
+    return changed + [t for t in _tensors(result) if not any(t is c for c in changed)][: rule.defined]
 
 
 def replay(op: str, arguments: Plain, written: Sequence[str], tensors: Sequence[Tensor]) -> list[Tensor]:
     """Runs a recorded op on the CPU, and leaves `tensors` unchanged. Raises if this PyTorch cannot."""
     namespace, name, overload = op.split(".")
-    if namespace != "aten" or ops.base_name(name) in _UNSAFE:
+    rule = ops.rule(ops.base_name(name))
+    if namespace != "aten" or rule.reaches_out:
         raise NotImplementedError(f"{op} is not run again")
     given = {key: _decode(value, tensors) for key, value in arguments.items() if key != "pin_memory"}
     for key in written:
         value = given[key]
         given[key] = [t.clone() for t in value] if isinstance(value, list) else value.clone()
     result = getattr(getattr(torch.ops.aten, name), overload)(**given)
-    return _results(ops.base_name(name), result, given, written)
+    return _results(rule, result, given, written)
 
 
 def is_pointwise(op: str) -> bool:
     _, name, overload = op.split(".")
     tags = getattr(getattr(getattr(torch.ops.aten, name, None), overload, None), "tags", ())
-    return torch.Tag.pointwise in tags or name.startswith("_foreach_")
+    return torch.Tag.pointwise in tags or name.startswith(ops.FOREACH)
 
 
 def _generator_state(arguments: Plain, tensors: list[Tensor]) -> str:
@@ -167,34 +149,25 @@ def _generator_state(arguments: Plain, tensors: list[Tensor]) -> str:
     return str(_snapshot(state).value["digest"])
 
 
-class Tracer(TorchDispatchMode):
+class Tracer:
     """Views are not steps: each input names the step that last wrote its storage, and its place there."""
 
-    supports_higher_order_operators = True
-
-    def __init__(self, listener: Listener) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._listener, self._process = listener, os.getpid()
+    def __init__(self, sink: StepSink) -> None:
+        self._sink, self._process = sink, os.getpid()
         self._writers: weakref.WeakKeyDictionary[Any, tuple[list[int], Plain]] = weakref.WeakKeyDictionary()
         # Autograd runs each device's ops in a thread of its own.
         self._lock = threading.RLock()
         self._leaving = False
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Compilation is switched off in `tracing`, which spares the import of the compiler."""
-        return False
-
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            _keep_eager(stack)
             # A function mode would see these too, but its presence takes modules off their fused paths.
             for method, name in _EXITS.items():
                 own = vars(Tensor).get(method)
                 setattr(Tensor, method, self._exit(getattr(Tensor, method), name))
                 stack.callback(*((setattr, Tensor, method, own) if own else (delattr, Tensor, method)))
-            with self:
+            with watch.watching(self._see):
                 yield
 
     def _exit(self, method: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -217,69 +190,52 @@ class Tracer(TorchDispatchMode):
 
         return seen
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if os.getpid() != self._process:
-            return op(*args, **kwargs)
-        if not hasattr(op, "_schema"):
-            return self._trace_higher_order(op, args, kwargs)
-        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
-            # The subclass then turns it into plain ops, which come back here.
-            return NotImplemented
-        if _is_composite(op):
-            # Inference mode hands these over whole.
-            with self:
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
-        if op.is_view or torch.Tag.inplace_view in op.tags or op.namespace in ("profiler", "prim"):
-            return op(*args, **kwargs)
-        schema = op._schema.arguments
-        arguments = {a.name: a.default_value for a in schema} | kwargs
-        arguments.update(zip((a.name for a in schema), args, strict=False))
-        name = ops.base_name(op._opname)
-        if "empty" in name.split("_") and op.namespace == "aten":
+    def _see(self, call: watch.PendingOp) -> Any:
+        if call.op.higher_order:
+            return self._trace_higher_order(call)
+        if call.op.view:
+            return call.run()
+        if call.op.rule.kind is Kind.EMPTY:
             # Otherwise what is never written would differ from run to run.
-            result = op(*args, **kwargs)
+            result = call.run()
             if _readable(result):
                 torch.empty(0, dtype=torch.uint8, device=result.device).set_(result.untyped_storage()).zero_()
             return result
         with self._lock:
-            return self._trace(op, name, arguments, lambda: op(*args, **kwargs))
+            return self._trace(call)
 
-    def _trace_higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
-        result = op(*args, **kwargs)
-        inputs = [self._read(tensor) for tensor in _tensors(args) if _readable(tensor)]
+    def _trace_higher_order(self, call: watch.PendingOp) -> Any:
+        result = call.run()
+        inputs = [self._read(tensor) for tensor in _tensors(call.args) if _readable(tensor)]
         arguments = {"operands": [{"tensor": i} for i in range(len(inputs))]}
-        self._report(
-            {"op": f"higher_order.{op.name()}.default", "arguments": arguments}, inputs, _tensors(result)
-        )
+        step = {"op": f"higher_order.{call.op.name}.default", "arguments": arguments}
+        self._report(step, inputs, _tensors(result))
         return result
 
-    def _trace(self, op: Any, name: str, arguments: Plain, run: Callable[[], Any]) -> Any:
-        schema, tensors = op._schema.arguments, _tensors(list(arguments.values()))
-        seeded = torch.Tag.nondeterministic_seeded in op.tags
-        written = [a.name for a in schema if a.alias_info is not None and a.alias_info.is_write]
-        if name in _BATCH_NORMS and arguments["training"]:
-            written += ["running_mean", "running_var"]
-        written = [key for key in written if arguments[key] is not None]
-        unread = {a.name for a in schema if a.is_out}
-        if (name in _OVERWRITING or seeded) and written == ["self"]:
+    def _trace(self, call: watch.PendingOp) -> Any:
+        op, rule, seeded, arguments = call.op.overload, call.op.rule, call.op.seeded, call.arguments()
+        tensors = _tensors(list(arguments.values()))
+        # What a schema claims in vain stays in, so that a step has the same outputs in every recording.
+        claimed = [key for key in call.op.written if arguments[key] is not None]
+        written = list(dict.fromkeys([*claimed, *call.op.changes(arguments)]))
+        unread = set(call.op.outs)
+        if (rule.overwrites or seeded) and written == ["self"]:
             unread.add("self")
         changed = {t.untyped_storage() for t in _tensors([arguments[k] for k in written]) if _readable(t)}
         inputs: list[_Snapshot] = []
 
         def take(key: str, tensor: Tensor) -> int:
-            # zeros_like and its kin take only the shape.
-            read = key not in unread and not (name.endswith("_like") or name.startswith("new_"))
+            read = key not in unread and not rule.shape_only
             inputs.append(self._read(tensor, read, tensor.untyped_storage() in changed))
             return len(inputs) - 1
 
         encoded = {key: _encode(value, functools.partial(take, key)) for key, value in arguments.items()}
         step: Plain = {"op": f"{op.namespace}.{op._opname}.{op._overloadname}", "arguments": encoded}
         state = _generator_state(arguments, tensors) if seeded else None
-        result = run()
+        result = call.run()
         if seeded and state != _generator_state(arguments, tensors):
             step["generator"] = state
-        outputs = _results(name, result, arguments, written)
+        outputs = _results(rule, result, arguments, written)
         if written:
             step["written"] = written
         elif outputs and all(_readable(t) and any(_shares(t, given) for given in tensors) for t in outputs):
@@ -303,48 +259,17 @@ class Tracer(TorchDispatchMode):
     def _report(self, step: Plain, inputs: list[_Snapshot], results: list[Tensor]) -> None:
         readable = [tensor for tensor in results if _readable(tensor)]
         if any(not (_readable(t) or t.is_meta or t._is_zerotensor()) for t in results):
-            self._listener.blind("sparse, nested or quantized tensors were not recorded")
+            self._sink.blind("sparse, nested or quantized tensors were not recorded")
         if results and not readable:
             return
         outputs = [_snapshot(tensor) for tensor in readable]
         step |= {"inputs": [s.value for s in inputs], "outputs": [s.value for s in outputs]}
         contents = {s.value["digest"]: s.content for s in inputs + outputs if s.content is not None}
-        number = self._listener.step(step, contents)
+        number = self._sink.step(step, contents)
         if number is not None:
             for index, (tensor, output) in enumerate(zip(readable, outputs, strict=True)):
                 self._writers[tensor.untyped_storage()] = [number, index], output.value
 
 
-def _keep_eager(stack: contextlib.ExitStack) -> None:
-    """Switches compilation off. That imports the compiler, so it waits until the script asks for it."""
-    compile, switched = torch.compile, False
-
-    @functools.wraps(compile)
-    def eager(*args: Any, **kwargs: Any) -> Any:
-        nonlocal switched
-        if not switched:
-            switched = True
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        return compile(*args, **kwargs)
-
-    if "_dynamo" in vars(torch):
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-    else:
-        vars(torch)["compile"] = eager
-        stack.callback(setattr, torch, "compile", compile)
-
-
 def _shares(a: Tensor, b: Tensor) -> bool:
     return _readable(b) and a.untyped_storage() is b.untyped_storage()
-
-
-@functools.cache
-def _is_composite(op: Any) -> bool:
-    """Whether the op has no kernel but its expansion into other ops."""
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    kernels = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-    return (
-        torch._C._dispatch_has_kernel(op.name())
-        and has("CompositeImplicitAutograd")
-        and not any(map(has, kernels))
-    )

@@ -1,7 +1,6 @@
-"""Shows each op of a running program to a function, which runs it. The program's results are its own."""
+"""The one dispatch mode, under `check`, `audit` and `drift`. It shows each op to a watcher, which runs it."""
 
 import contextlib
-import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,95 +16,32 @@ from torch.utils._python_dispatch import (
     _push_mode,
 )
 
-from ulprit._aten import ops
-from ulprit._aten.schemas import Arguments, each, invoke, substitute
+from ulprit._aten import settings
+from ulprit._aten.schemas import Arguments, Schema, describe
 
 T = TypeVar("T")
 _KEYS = torch._C.DispatchKey
-_OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-# Under any dispatch mode, PyTorch takes the gradient of this argument by another formula, with other bits.
-_SHY = {"prod": 0, "masked_fill": 2}
-# Batch normalisation changes these without saying so in its schema.
-_UNANNOUNCED = ("running_mean", "running_var")
 
 
-class Op(NamedTuple):
-    """What an op's schema says. `name` is shared with its in-place form; `title` is as people know it."""
+class PendingOp(NamedTuple):
+    """One op that is about to run. The watcher must run it once, by `run`, `expand` or `run_open`."""
 
-    overload: Any
-    name: str
-    title: str
-    defaults: Arguments
-    written: tuple[str, ...]
-    outs: tuple[str, ...]
-    """The written arguments that are not read."""
-    builtin: bool
-    view: bool
-    pointwise: bool
-    seeded: bool
-    composite: bool
-
-    def results(self, arguments: Arguments) -> list[Tensor]:
-        """The op's results on arguments that are left unchanged."""
-        changed = [name for name in (*self.written, *_UNANNOUNCED) if arguments.get(name) is not None]
-        arguments = arguments | {name: substitute(torch.clone, arguments[name]) for name in changed}
-        return self.outputs(arguments, invoke(self.overload, arguments))
-
-    def outputs(self, arguments: Arguments, returned: Any) -> list[Tensor]:
-        if isinstance(returned, Tensor):
-            return [returned]
-        return list(each(Tensor, [arguments[n] for n in self.written] if returned is None else returned))
-
-
-def is_composite(overload: Any) -> bool:
-    """Whether the op has no kernel but its expansion into other ops. Kernels in Python do not count."""
-    name = overload.name()
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
-    return (
-        torch._C._dispatch_has_kernel(name)
-        and has("CompositeImplicitAutograd")
-        and not any(map(has, _OWN_KERNELS))
-    )
-
-
-@functools.cache
-def describe(overload: Any) -> Op:
-    if not isinstance(overload, torch._ops.OpOverload):
-        return Op(overload, overload.name(), overload.name(), {}, (), (), False, False, False, False, False)
-    schema, tags, builtin = overload._schema.arguments, overload.tags, overload.namespace == "aten"
-    written = [a for a in schema if a.alias_info is not None and a.alias_info.is_write]
-    title = overload._opname if builtin else overload._schema.name
-    return Op(
-        overload,
-        ops.base_name(title),
-        title,
-        {a.name: a.default_value for a in schema},
-        tuple(a.name for a in written),
-        tuple(a.name for a in written if a.is_out),
-        builtin,
-        overload.is_view or torch.Tag.inplace_view in tags or overload.namespace in ("profiler", "prim"),
-        torch.Tag.pointwise in tags,
-        torch.Tag.nondeterministic_seeded in tags,
-        is_composite(overload),
-    )
-
-
-class Call(NamedTuple):
-    """One op that is about to run. The watcher must run it once, by `run` or `run_open`."""
-
-    op: Op
+    op: Schema
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     mode: TorchDispatchMode
+    """Inside it, the watcher's own ops are shown to it too."""
 
     def arguments(self) -> Arguments:
-        """By the schema's names, in its order."""
-        named = self.op.defaults | self.kwargs
-        named.update(zip(self.op.defaults, self.args, strict=False))
-        return named
+        return self.op.arguments(self.args, self.kwargs)
 
     def run(self) -> Any:
         return self.op.overload(*self.args, **self.kwargs)
+
+    def expand(self) -> Any:
+        """Run the ops that an expandable op stands for, and have them shown."""
+        with self.mode:
+            return self.op.overload._op_dk(_KEYS.CompositeImplicitAutograd, *self.args, **self.kwargs)
 
     def run_open(self, device: torch.device) -> Any:
         """Run a custom op so that the ops inside it are shown too."""
@@ -114,10 +50,18 @@ class Call(NamedTuple):
             return self.op.overload.redispatch(torch._C.DispatchKeySet(key), *self.args, **self.kwargs)
 
 
+Watcher = Callable[[PendingOp], Any]
+
+
+def is_subclass(kind: type[Tensor]) -> bool:
+    """Whether tensors of this class carry out ops in their own way."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, watcher: Callable[[Call], Any], unseen: Callable[[str], None]) -> None:
+    def __init__(self, watcher: Watcher, unseen: Callable[[str], None] | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._watcher, self._unseen, self._process = watcher, unseen, os.getpid()
         self._shy: tuple[str, Tensor] | None = None
@@ -134,15 +78,15 @@ class _Mode(TorchDispatchMode):
         # A forked data loader inherits the mode, but has nobody to report to.
         if os.getpid() != self._process:
             return overload(*args, **kwargs)
-        if op.defaults and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+        if not op.higher_order and any(map(is_subclass, types)):
             # The subclass turns the op into ops on plain tensors, which come back here.
             return NotImplemented
+        call = PendingOp(op, args, kwargs, self)
         if op.composite:
             # These arrive whole only under inference mode.
-            with self:
-                return overload._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
-        result = self._watcher(Call(op, args, kwargs, self))
-        if op.name in _SHY and isinstance(shy := args[_SHY[op.name]], Tensor) and shy.requires_grad:
+            return call.expand()
+        result, shy = self._watcher(call), op.rule.shy_argument
+        if shy is not None and self._unseen and isinstance(args[shy], Tensor) and args[shy].requires_grad:
             # Its autograd node is attached only after this returns, so the next op takes it up.
             self._shy = op.name, result
         return result
@@ -152,7 +96,7 @@ class _Mode(TorchDispatchMode):
         self._shy, node, left = None, result.grad_fn, []
 
         def leave(_: Any) -> None:
-            if _get_current_dispatch_mode() is self:
+            if _get_current_dispatch_mode() is self and self._unseen:
                 left.append(_pop_mode())
                 self._unseen(f"{name}_backward")
 
@@ -166,13 +110,12 @@ class _Mode(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def watching(watcher: Callable[[Call], Any], unseen: Callable[[str], None]) -> Iterator[None]:
+def watching(watcher: Watcher, unseen: Callable[[str], None] | None = None) -> Iterator[None]:
     """Hands each op of this thread, and of its backward passes, to `watcher`. Compiled code runs eagerly.
 
-    `unseen` gets the name of each backward step that is not shown, because watching would change its result.
+    With `unseen`, a backward step whose result would change by being watched is not shown, but named to it.
     """
-    # Otherwise one call under a mode would switch compilation off for that function for good.
-    with torch.compiler.set_stance("force_eager"), _Mode(watcher, unseen):
+    with settings.without_compilation(), _Mode(watcher, unseen):
         yield
 
 

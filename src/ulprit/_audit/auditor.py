@@ -2,7 +2,6 @@
 
 import fnmatch
 import functools
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,29 +11,25 @@ import torch
 from torch import Tensor
 
 from ulprit._aten import ops, watch
-from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments, each, substitute
-from ulprit._aten.sites import Site, Sites
+from ulprit._aten.ops import Kind, Rule
+from ulprit._aten.schemas import Arguments, Schema, each, substitute
+from ulprit._aten.sites import CallSite, CallSites
 from ulprit._audit import draws, judge, scans
 from ulprit._audit.ledger import Ledger
 from ulprit._audit.specials import Specials
-from ulprit._audit.step import CASTS, FLOATS, FOREACH, Step, format_of, names, steps
-from ulprit._audit.updates import UPDATES, Updates
+from ulprit._audit.step import FLOATS, Execution, format_of, steps
+from ulprit._audit.updates import Updates
 from ulprit._audit.zeros import Zeros
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
 
-# They hand on memory, or fill it with bits that mean nothing yet.
-_IDLE = names("""
-    _unsafe_view resize resize_as set _local_scalar_dense record_stream _pin_memory _efficientzerotensor""")
 _COMMON = (torch.float32, torch.float16, torch.bfloat16)
-_LOSS_SCALER = "_amp_foreach_non_finite_check_and_unscale"
 # Up to this many elements, a second pass over a tensor costs no more than the call around it.
 _SMALL = 1 << 14
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class AuditOptions:
     contract: Contract
     modules: tuple[str, ...] | None
     ops: tuple[str, ...] | None
@@ -51,26 +46,19 @@ def _module_matches(path: str | None, patterns: tuple[str, ...]) -> bool:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _op_matches(title: str, patterns: tuple[str, ...]) -> bool:
-    plain = ops.base_name(title).removeprefix(FOREACH)
+    plain = ops.base_name(title).removeprefix(ops.FOREACH)
     return any(fnmatch.fnmatchcase(name, p) for name in (title, plain, plain.lstrip("_")) for p in patterns)
 
 
-@functools.cache
-def _is_idle(overload: Any) -> bool:
-    op = watch.describe(overload)
-    empty = op.builtin and "empty" in op.name and ops.classify(op.name, {}, False) is Kind.EMPTY
-    return op.view or empty or op.name in _IDLE
-
-
-def _only_moves(name: str, arguments: Arguments) -> bool:
+def _only_moves(rule: Rule, arguments: Arguments) -> bool:
     # The next value of a dtype is exact, and is another in float64.
-    return name == "nextafter" or ops.classify(name, arguments, False) in (Kind.MOVE, Kind.SELECT)
+    return rule.of_the_format or rule.classify(arguments) in (Kind.MOVE, Kind.SELECT)
 
 
-def _keeps_values(step: Step) -> bool:
+def _keeps_values(step: Execution) -> bool:
     """Whether the op cannot round: it moves or selects values, or casts them to a format that holds them."""
-    if step.name not in CASTS:
-        return _only_moves(step.name, step.arguments)
+    if not step.rule.cast:
+        return _only_moves(step.rule, step.arguments)
     given = step.arguments.get("src", step.arguments["self"])
     if not isinstance(given, Tensor) or given.dtype not in FLOATS:
         return isinstance(given, Tensor) and given.dtype == torch.bool
@@ -96,10 +84,10 @@ def _first_line(error: Exception) -> str:
 
 
 class Auditor:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: AuditOptions) -> None:
         self.ledger = Ledger()
         self.judged = self.range_checked = self.left_out = 0
-        self._options, self._sites = options, Sites()
+        self._options, self._sites = options, CallSites()
         self._zeros = Zeros(self.ledger)
         self._specials = Specials(self.ledger, self._zeros)
         self._updates = Updates(self.ledger)
@@ -110,9 +98,9 @@ class Auditor:
         """For each custom op that is running, the storages that ops inside it have written."""
         self._in_chosen_op = False
 
-    def __call__(self, call: watch.Call) -> Any:
+    def __call__(self, call: watch.PendingOp) -> Any:
         op = call.op
-        if _is_idle(op.overload):
+        if op.view or op.rule.idle or op.rule.kind is Kind.EMPTY:
             self._sites.here(needed=False)
             return call.run()
         site, arguments = self._sites.here(), call.arguments()
@@ -129,7 +117,7 @@ class Auditor:
             return self._noting(op, arguments, call.run())
         before = arguments
         if op.written and not (
-            op.seeded or op.name.removeprefix(FOREACH) == "copy" or _only_moves(op.name, arguments)
+            op.seeded or ops.rule(op.name.removeprefix(ops.FOREACH)).cast or _only_moves(op.rule, arguments)
         ):
             with watch.aside():
                 before = self._before(op, arguments)
@@ -142,20 +130,22 @@ class Auditor:
                 self._examine_all(site, op, before, arguments, outputs)
         return result
 
-    def _is_uneventful(self, site: Site, call: watch.Call, arguments: Arguments, result: Any) -> bool:
+    def _is_uneventful(
+        self, site: CallSite, call: watch.PendingOp, arguments: Arguments, result: Any
+    ) -> bool:
         """Deals with the common case, a new result that is finite and nonzero, in half of the time."""
         op = call.op
         if (
             type(result) is not Tensor
             or op.written
             or op.seeded
-            or op.name in CASTS
+            or op.rule.cast
             or not self._specials.is_idle
         ):
             return False
         plain = result.dtype in _COMMON and result.is_cpu and _obstacle([result]) is None
         if not (
-            plain and result.is_contiguous() and result.numel() and self._zeros.is_idle(op.name, call.args)
+            plain and result.is_contiguous() and result.numel() and self._zeros.is_idle(op.rule, call.args)
         ):
             return False
         try:
@@ -165,7 +155,7 @@ class Auditor:
         if census.special or census.zeros:
             return False
         self.ledger.note_range(site, census)
-        self.range_checked += not _only_moves(op.name, arguments)
+        self.range_checked += not _only_moves(op.rule, arguments)
         return True
 
     def unseen(self, name: str) -> None:
@@ -176,10 +166,10 @@ class Auditor:
                 site, name, "PyTorch would compute it with other bits if it were watched"
             )
 
-    def _in_modules(self, site: Site) -> bool:
+    def _in_modules(self, site: CallSite) -> bool:
         return self._options.modules is None or _module_matches(site.module, self._options.modules)
 
-    def _before(self, op: watch.Op, arguments: Arguments) -> Arguments:
+    def _before(self, op: Schema, arguments: Arguments) -> Arguments:
         """The arguments, with a copy of each that the op is about to overwrite."""
         written = [t for t in each(Tensor, [arguments[name] for name in op.written]) if t.dtype in FLOATS]
         if _obstacle(written) is not None:
@@ -192,16 +182,16 @@ class Auditor:
 
         return {name: v if name in op.outs else substitute(copy, v) for name, v in arguments.items()}
 
-    def _noting(self, op: watch.Op, arguments: Arguments, result: Any) -> Any:
+    def _noting(self, op: Schema, arguments: Arguments, result: Any) -> Any:
         # Filling a buffer is not the work of a kernel that then writes to it unseen.
-        if self._opened and not op.name.startswith(("zero", "ones", "full", "fill", "new_", "clone")):
+        if self._opened and not (op.rule.constant or op.rule.duplicates):
             for output in op.outputs(arguments, result):
                 if output.layout is torch.strided:
                     for written in self._opened:
                         written.set(output, True)
         return result
 
-    def _custom(self, call: watch.Call, site: Site, arguments: Arguments, chosen: bool) -> Any:
+    def _custom(self, call: watch.PendingOp, site: CallSite, arguments: Arguments, chosen: bool) -> Any:
         op, tensors = call.op, list(each(Tensor, list(arguments.values())))
         opens = bool(tensors) and _obstacle(tensors) is None and not tensors[0].is_meta
         written: watch.ByStorage[bool] = watch.ByStorage()
@@ -224,20 +214,20 @@ class Auditor:
             )
             if _obstacle(unseen) is None and _obstacle(tensors) is None:
                 with watch.aside():
-                    step = Step(op, op.name, arguments, unseen)
+                    step = Execution(op, op.name, arguments, unseen)
                     counts = {number: scans.census(output) for number, output in enumerate(unseen)}
                     self._specials.follow(site, step, step.inputs, counts, True, False)
         return result
 
     def _examine_all(
-        self, site: Site, op: watch.Op, before: Arguments, arguments: Arguments, outputs: list[Tensor]
+        self, site: CallSite, op: Schema, before: Arguments, arguments: Arguments, outputs: list[Tensor]
     ) -> None:
         tensors = [*each(Tensor, list(arguments.values())), *outputs]
         if (obstacle := _obstacle(tensors)) is not None:
-            if not (op.name in CASTS or _only_moves(op.name, arguments)):
+            if not (op.rule.cast or _only_moves(op.rule, arguments)):
                 self.ledger.cannot_judge(site, op.title, obstacle)
             return
-        if op.name == _LOSS_SCALER:
+        if op.rule.loss_scaler:
             self._specials.loss_scaler_looked(bool(arguments["found_inf"]))
             return
         lying = steps(op, arguments, outputs)
@@ -256,7 +246,7 @@ class Auditor:
                 # The audited program must run on, whatever goes wrong in here.
                 self.ledger.cannot_judge(here, op.title, f"the audit failed on it ({_first_line(error)})")
 
-    def _examine(self, site: Site, step: Step, read: list[Tensor], outside: bool) -> None:
+    def _examine(self, site: CallSite, step: Execution, read: list[Tensor], outside: bool) -> None:
         """`read` are the step's inputs where they lie. `outside`: no module is being called."""
         if draws.is_draw(step.op, step.arguments):
             tainted = not step.op.written and self._specials.tainted(read)
@@ -266,7 +256,7 @@ class Auditor:
         if not floats:
             return
         moves, output = _keeps_values(step), step.outputs[floats[0]]
-        scatters = moves and step.op.written and step.name not in ("masked_fill", "fill", "zero", "copy")
+        scatters = moves and step.op.written and not (step.rule.overwrites or step.rule.elementwise)
         if scatters and output.numel() > max(_SMALL, 4 * sum(t.numel() for t in read[1:])):
             # A few values go into a large buffer, such as a cache.
             self._specials.pass_on(step, read)
@@ -288,29 +278,27 @@ class Auditor:
             self._zeros.follow(site, step, read, census.zeros, seen.screenings if seen else {})
         if moves:
             return
-        if step.name in UPDATES and not self._options.ranges_only:
+        if step.rule.update and not self._options.ranges_only:
             self._updates.follow(site, step, read, full and not census.special, outside)
         if not full:
             self.range_checked += 1
         elif format_of(output).bits == 64:
             self.ledger.cannot_judge(site, step.op.title, "float64 cannot be the truth for a float64 op")
-        elif step.name in ("_pdist_backward", "_cdist_backward") and math.isinf(step.arguments["p"]):
-            self.ledger.cannot_judge(
-                site, step.op.title, "it looks for a rounded distance, which float64 misses"
-            )
+        elif step.rule.no_truth and (reason := step.rule.no_truth(step.arguments)):
+            self.ledger.cannot_judge(site, step.op.title, reason)
         elif made or ((tainted or self._specials.tainted(step.outputs[:1])) and (not seen or seen.worst)):
             self.judged += 1
         else:
             self.judged += self._judge.judge(site, step, seen)
 
-    def _is_due(self, site: Site, step: Step) -> bool:
+    def _is_due(self, site: CallSite, step: Execution) -> bool:
         if self._options.ranges_only or self._options.every == 1:
             return not self._options.ranges_only
         key = site, step.op.overload, step.outputs[0].dtype
         self._calls[key] += 1
         return (self._calls[key] - 1) % self._options.every == 0
 
-    def _may_flush(self, site: Site, step: Step, counts: Iterable[scans.Census]) -> bool:
+    def _may_flush(self, site: CallSite, step: Execution, counts: Iterable[scans.Census]) -> bool:
         """Whether a result has zeros that are worth a float64 run, where none is due."""
         narrow = format_of(step.outputs[0]).exponent_bits < 8
         if not any(c.zeros and (2 * c.zeros > c.size or (narrow and c.size <= _SMALL)) for c in counts):
@@ -318,10 +306,10 @@ class Auditor:
         # A line that keeps giving zeros is looked into at its calls 1, 2, 4, 8 and so on.
         key = site, step.op.overload
         self._probes[key] += 1
-        flat = ops.classify(step.name, step.arguments, False) in (Kind.KINK, Kind.JUMP)
+        flat = step.rule.classify(step.arguments) in (Kind.KINK, Kind.JUMP)
         return not flat and self._probes[key].bit_count() == 1
 
-    def _look(self, step: Step) -> judge.Look | None:
+    def _look(self, step: Execution) -> judge.Look | None:
         if format_of(step.outputs[step.floats[0]]).bits == 64:
             return None
         try:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from ulprit import _contract
 from ulprit._aten import watch
-from ulprit._audit.auditor import Auditor, Options
+from ulprit._audit.auditor import AuditOptions, Auditor
 from ulprit._audit.results import Finding, Headroom, Result, Script, Unjudged, plural
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
@@ -17,7 +17,7 @@ from ulprit._results.verdict import Verdict
 class Audit:
     """An audit, as `ulprit.audit` gives it. Its results can be read at any time, also after an exception."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: AuditOptions) -> None:
         self._options = options
         self._auditor: Auditor | None = None
         self._stack = contextlib.ExitStack()
@@ -148,7 +148,7 @@ def audit(
         raise UsageError(f"every must be a whole number from 1 up, not {every!r}.")
     if not isinstance(ranges_only, bool):
         raise UsageError(f"ranges_only is True or False, not {ranges_only!r}.")
-    options = Options(
+    options = AuditOptions(
         contract=_contract.resolve(contract),
         modules=_patterns("modules", modules),
         ops=_patterns("ops", ops),

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from ulprit import _check
-from ulprit._aten import ops
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import each, substitute
-from ulprit._aten.sites import Line, Site
+from ulprit._aten.sites import CallSite, SourceLine
 from ulprit._audit import scans
 from ulprit._audit.ledger import Harm, Ledger, Story
 from ulprit._audit.results import Example
 from ulprit._audit.scans import Screening
-from ulprit._audit.step import Step, format_of
+from ulprit._audit.step import Execution, format_of
 from ulprit._budget import Budget
 from ulprit._contract import Contract
 from ulprit._results.report import Report
@@ -56,7 +55,7 @@ class Look:
     beyond: int = 0
 
 
-def _judged_outputs(step: Step) -> list[int]:
+def _judged_outputs(step: Execution) -> list[int]:
     """A narrow forward op may keep wider statistics. They serve its backward op, which is judged in turn."""
     floats = step.floats
     if "backward" in step.name or step.op.written:
@@ -64,7 +63,7 @@ def _judged_outputs(step: Step) -> list[int]:
     return [n for n in floats if format_of(step.outputs[n]).bits <= format_of(step.outputs[floats[0]]).bits]
 
 
-def look(step: Step) -> Look:
+def look(step: Execution) -> Look:
     seen, allowed = Look(), scans.slack(step)
     numbers = _judged_outputs(step)
     for part in step.parts(scans.PART):
@@ -93,7 +92,7 @@ class _Trial(NamedTuple):
     report: Report
 
 
-def _try(part: Step, number: int, contract: Contract) -> _Trial:
+def _try(part: Execution, number: int, contract: Contract) -> _Trial:
     # A part's tensors are views, and the budget would copy their storages whole.
     tensors = [
         t.detach().clone()
@@ -120,7 +119,7 @@ class _Precedent:
 
     acquitted: float = 1.0
     """Scores up to this need no budget."""
-    convicted: dict[Line | None, float] = field(default_factory=dict)
+    convicted: dict[SourceLine | None, float] = field(default_factory=dict)
     conviction: tuple[Cause | None, str, str] | None = None
     doubted: float = 0.0
     doubt: str = ""
@@ -131,7 +130,7 @@ class Judge:
         self._ledger, self._contract = ledger, contract
         self._precedents: dict[object, _Precedent] = {}
 
-    def judge(self, site: Site, step: Step, seen: Look | None) -> bool:
+    def judge(self, site: CallSite, step: Execution, seen: Look | None) -> bool:
         """Says whether the op could be judged. `seen` is None for an op that has no float64 form."""
         worst = seen.worst if seen else dict.fromkeys(_judged_outputs(step), Worst(math.inf, None))
         doubts = []
@@ -144,7 +143,7 @@ class Judge:
             self._ledger.cannot_judge(site, step.op.title, doubts[0])
         return not doubts
 
-    def _judge(self, site: Site, step: Step, number: int, worst: Worst) -> str:
+    def _judge(self, site: CallSite, step: Execution, number: int, worst: Worst) -> str:
         """A verdict, or the reason that there is none."""
         # Sizes count by their order of magnitude, so that a growing sequence makes few kinds.
         kinds = [(t.dtype, *(n.bit_length() for n in t.shape)) for t in (*step.inputs, *step.outputs)]
@@ -206,7 +205,7 @@ def _doubt(report: Report) -> str:
     return f"it stands out from float64, but its budget is in doubt. {output.reasons[0]}"
 
 
-def _diagnose(part: Step, number: int, trial: _Trial) -> tuple[Cause | None, str, str]:
+def _diagnose(part: Execution, number: int, trial: _Trial) -> tuple[Cause | None, str, str]:
     """The cause, the summary and the fix."""
     which = f"Output {number} of the op" if len(part.outputs) > 1 else "The op's own result"
     summary = f"{which} is outside its rounding budget."
@@ -218,7 +217,7 @@ def _diagnose(part: Step, number: int, trial: _Trial) -> tuple[Cause | None, str
     if part.name == "embedding_dense_backward" and narrow:
         fix = "keep the embedding table in float32, and narrow what is looked up."
     if narrow and _cured_by_float32(trial, output):
-        sums = ops.classify(part.name, part.arguments, False) in _SUMS
+        sums = part.rule.classify(part.arguments) in _SUMS
         cause = Cause.NARROW_ACCUMULATOR if sums else Cause.NARROW_INTERMEDIATE
         cured = "The same op in float32, rounded once, is within it."
         if sums or part.size > _DIAGNOSIS_LIMIT:
@@ -245,14 +244,14 @@ def _cured_by_float32(trial: _Trial, output: Tensor) -> bool:
     return trial.budget.judge(result.to(output.dtype)).verdict != Verdict.BUG
 
 
-def _example(step: Step, number: int, index: tuple[int, ...]) -> Example:
+def _example(step: Execution, number: int, index: tuple[int, ...]) -> Example:
     part = step.around(index, scans.PART)
     got, exact = scans.values(part.outputs[number]), scans.values(part.exact()[number])
     corner = part.whole_index((0,) * got.ndim)
     return part.example(tuple(i - start for i, start in zip(index, corner, strict=True)), got, exact)
 
 
-def _extent(step: Step, number: int, acquitted: float) -> tuple[int, float]:
+def _extent(step: Execution, number: int, acquitted: float) -> tuple[int, float]:
     """How many elements stand out from the screen, and the largest relative error of a row, by its 2-norm."""
     format, (absolute, relative, by_row) = format_of(step.outputs[number]), scans.slack(step)
     count, worst = 0, 0.0

@@ -8,10 +8,10 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ulprit import formats
-from ulprit._aten.sites import Site
+from ulprit._aten.sites import CallSite
 from ulprit._audit.results import Example, Finding, Headroom, Unjudged
 from ulprit._audit.scans import Census
-from ulprit._audit.step import Step, format_of
+from ulprit._audit.step import Execution, format_of
 from ulprit._results.verdict import Cause
 
 _NARROW = ("float16", "float8_e4m3fn", "float8_e5m2")
@@ -57,20 +57,20 @@ class Group:
         return [*(self.origin.chain() if self.origin else ()), self]
 
 
-def where(site: Site) -> str:
+def where(site: CallSite) -> str:
     return str(site.line or "(no Python line)")
 
 
 class Ledger:
     def __init__(self) -> None:
         self._groups: dict[object, Group] = {}
-        self._unjudged: dict[tuple[str, str], tuple[Site, list[int]]] = {}
+        self._unjudged: dict[tuple[str, str], tuple[CallSite, list[int]]] = {}
         self._ranges: dict[tuple[str | None, bool], list[float]] = {}
 
     def group(
         self,
-        site: Site,
-        step: Step,
+        site: CallSite,
+        step: Execution,
         harm: Harm,
         cause: Cause | None,
         tell: Callable[[], Story],
@@ -110,10 +110,10 @@ class Ledger:
             group.harm, group.finding = harm, finding
         return self._groups[key]
 
-    def cannot_judge(self, site: Site, op: str, reason: str) -> None:
+    def cannot_judge(self, site: CallSite, op: str, reason: str) -> None:
         self._unjudged.setdefault((op, reason), (site, [0]))[1][0] += 1
 
-    def note_range(self, site: Site, census: Census) -> None:
+    def note_range(self, site: CallSite, census: Census) -> None:
         figures = self._ranges.setdefault((site.module, site.backward), [0.0, 0, 0, 0])
         figures[0] = max(figures[0], census.largest)
         figures[1] += census.size - census.zeros

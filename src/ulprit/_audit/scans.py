@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ulprit import _native, formats
-from ulprit._aten import ops
 from ulprit._aten.ops import Kind
-from ulprit._audit.step import CASTS, SOFTMAXES, Step, format_of
+from ulprit._audit.step import Execution, format_of
 from ulprit._error_model.survey import NEAR_BOTTOM
 from ulprit._values import arrays
 from ulprit.formats import Format
@@ -101,31 +100,31 @@ def unravel(at: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(at, shape)))
 
 
-def _terms(step: Step) -> int:
+def _terms(step: Execution) -> int:
     """About how many terms the op's longest sum has."""
     if not step.inputs:
         return 1
-    if step.name in ("mm", "addmm", "bmm", "baddbmm"):
+    if step.rule.product and not step.rule.convolution:
         return step.inputs[-1].shape[-2] if step.inputs[-1].ndim > 1 else 1
-    if step.name in ops.CONVOLUTIONS:
+    if step.rule.convolution:
         gradient, weight = step.arguments.get("grad_output"), step.arguments["weight"]
         places = 1 if gradient is None else gradient.numel() // gradient.shape[1]
         return int(max(places, weight.numel() // len(weight)))
-    if step.name in ("sum", "mean", "linalg_vector_norm", "norm"):
+    if step.rule.reduces:
         return step.inputs[0].numel() // step.outputs[0].numel()
     return max((n for tensor in step.inputs for n in tensor.shape), default=1)
 
 
-def slack(step: Step) -> tuple[float, float, float]:
+def slack(step: Execution) -> tuple[float, float, float]:
     """The error that needs no second look: absolute, as a share of the element, and as a share of its row."""
     if step.pointwise:
-        single = step.name in CASTS or ops.classify(step.name, step.arguments, False) in _ONE_ROUNDING
+        single = step.rule.cast or step.rule.classify(step.arguments) in _ONE_ROUNDING
         fused = not single or step.arguments.get("alpha", 1) != 1 or step.outputs[0].is_complex()
         return 0.0, _POINTWISE_SLACK * _ROUNDOFF, _POINTWISE_SLACK * _ROUNDOFF * fused
     share = (_SUM_SLACK + _SLACK_PER_ROOT * math.sqrt(_terms(step))) * _ROUNDOFF
-    if step.name in SOFTMAXES:
+    if step.rule.softmax:
         # Masked elements would swell a row's size. A logarithm errs by the relative error of its sum.
-        return share * (step.name == "_log_softmax"), share, 0.0
+        return share * step.rule.logarithmic, share, 0.0
     return 0.0, share, share
 
 

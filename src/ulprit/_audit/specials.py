@@ -12,25 +12,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ulprit._aten.sites import Site
+from ulprit._aten.sites import CallSite
 from ulprit._aten.watch import ByStorage
 from ulprit._audit import scans
 from ulprit._audit.ledger import Group, Harm, Ledger, Story
 from ulprit._audit.results import Example
 from ulprit._audit.scans import Census
-from ulprit._audit.step import Step, format_of, names
+from ulprit._audit.step import Execution, format_of
 from ulprit._audit.zeros import Zeros
 from ulprit._results.verdict import Cause
 
-# These choose other values in place of the special ones, which makes any of them harmless.
-_SELECTING = names("where masked_fill index_put _index_put_impl index masked_select fill tril triu")
-# These give a meaning to an exact infinity or NaN, such as log(0) in a mask. They hide an overflow.
-_ABSORBING = _SELECTING | names("""
-    _softmax _safe_softmax exp exp2 sigmoid logsumexp logaddexp logcumsumexp amax amin max min maximum minimum
-    fmax fmin clamp clamp_min clamp_max nan_to_num nansum nanmedian topk
-    _scaled_dot_product_flash_attention_for_cpu""")
-# An infinity from these is no pole, even where float64 overflows too.
-_GROWING = names("exp exp2 expm1 sinh cosh mul add sub prod cumprod sum cumsum mm addmm bmm ldexp")
 # A mask's filling stays one when divided by a temperature, down to 1e-3.
 _MASK_GROWTH = 1e3
 # A tensor remembers this many of the events that its special values come from, the oldest first.
@@ -44,7 +35,8 @@ class _Event:
 
     group: Group | None
     elements: int = 0
-    undone_by: frozenset[str] = _SELECTING
+    exact: bool = False
+    """Whether float64 gives them too. Only then does an op undo them by giving them a meaning."""
     open: bool = False
     carrier: object = None
     """The record of the last tensor that they reached."""
@@ -66,12 +58,12 @@ class _Hit:
     example: Example
 
 
-def _is_mask(part: Step, where: Tensor, exact: Tensor) -> Tensor:
+def _is_mask(part: Execution, where: Tensor, exact: Tensor) -> Tensor:
     """Which of the overflows are a mask's filling that has become -inf, as it was meant to act."""
     masks = torch.zeros_like(where)
     if not part.pointwise or part.outputs[0].is_complex():
         return masks
-    for operand in part.operands[part.name == "copy" :]:
+    for operand in part.operands[part.first_read :]:
         if isinstance(operand, Tensor) and operand.is_floating_point():
             size, floor = -scans.values(operand), scans.mask_floor(format_of(operand))
         elif isinstance(operand, (int, float)):
@@ -84,7 +76,7 @@ def _is_mask(part: Step, where: Tensor, exact: Tensor) -> Tensor:
     return masks & where
 
 
-def _exact(part: Step, number: int) -> Tensor:
+def _exact(part: Execution, number: int) -> Tensor:
     """An op with no float64 form stands for itself. A custom op is never run a second time."""
     with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):
         if part.op.builtin:
@@ -112,8 +104,8 @@ class Specials:
 
     def follow(
         self,
-        site: Site,
-        step: Step,
+        site: CallSite,
+        step: Execution,
         read: list[Tensor],
         counts: dict[int, Census],
         computes: bool,
@@ -135,7 +127,7 @@ class Specials:
                 self._records.set(output, None)
         return any(event.group for event in made)
 
-    def pass_on(self, step: Step, read: list[Tensor]) -> None:
+    def pass_on(self, step: Execution, read: list[Tensor]) -> None:
         """For an op that writes into a tensor which is too large to look through each time."""
         if events := self.carried(read):
             self._carry(step.outputs[0], events)
@@ -156,18 +148,25 @@ class Specials:
             event.set_open(True)
         self._records.set(output, record if events else None)
 
-    def _take_back(self, step: Step, read: list[Tensor], every: bool) -> None:
+    def _take_back(self, step: Execution, read: list[Tensor], every: bool) -> None:
         """If a mask's -inf is left in the result, only NaN and +inf are known to be gone."""
         for tensor in read:
             record = self._records.get(tensor)
             if record is not None and (every or not scans.census(tensor).below):
                 for event in record.events:
                     # If they have also gone another way since, they are still at large.
-                    if event.carrier is record.token and step.name in event.undone_by:
+                    undoes = step.rule.replaces or (event.exact and step.rule.absorbs)
+                    if event.carrier is record.token and undoes:
                         event.set_open(False)
 
     def _explain(
-        self, site: Site, step: Step, read: list[Tensor], counts: dict[int, Census], number: int, beyond: bool
+        self,
+        site: CallSite,
+        step: Execution,
+        read: list[Tensor],
+        counts: dict[int, Census],
+        number: int,
+        beyond: bool,
     ) -> list[_Event]:
         census, held = counts[number], [scans.census(tensor) for tensor in step.inputs]
         scalars = [v for v in step.operands if isinstance(v, float) and not math.isfinite(v)]
@@ -193,7 +192,7 @@ class Specials:
             made.append(self._clash(site, step, hits["clash"], events))
         return made
 
-    def _sort(self, step: Step, number: int, given: bool) -> dict[str, _Hit]:
+    def _sort(self, step: Execution, number: int, given: bool) -> dict[str, _Hit]:
         """Sorts the special values of one output by how they arose. `given`: the inputs hold infinities."""
         hits: dict[str, _Hit] = {}
         limit = scans.overflow_limit(format_of(step.outputs[number]))
@@ -208,9 +207,7 @@ class Specials:
                 for tensor in part.inputs:
                     inherited |= scans.values(tensor).isinf()
             fresh = special & ~real & ~inherited
-            grows = step.name in _GROWING or (
-                step.name == "pow" and not (scans.values(part.inputs[0]) == 0).any()
-            )
+            grows = step.rule.grows or (step.rule.power and not (scans.values(part.inputs[0]) == 0).any())
             overflow = (real & (exact.abs() >= limit) & (got != exact)) | (fresh & exact.isinf() & grows)
             kinds = {
                 "overflow": overflow & ~_is_mask(part, overflow, exact),
@@ -227,23 +224,23 @@ class Specials:
 
     def _event(
         self,
-        site: Site,
-        step: Step,
+        site: CallSite,
+        step: Execution,
         hit: _Hit,
         cause: Cause | None,
         words: tuple[str, str],
         origin: Group | None = None,
-        undone_by: frozenset[str] = _SELECTING,
+        exact: bool = False,
     ) -> _Event:
         story = Story(words[0], hit.example, words[1])
         group = self._ledger.group(site, step, Harm.NOT_FINITE, cause, lambda: story, origin)
         if site.backward:
             self._unscaled.setdefault(group, (0, 0))
-        event = _Event(group, hit.elements, undone_by)
+        event = _Event(group, hit.elements, exact)
         event.set_open(True)
         return event
 
-    def _overflow(self, site: Site, step: Step, hit: _Hit) -> _Event:
+    def _overflow(self, site: CallSite, step: Execution, hit: _Hit) -> _Event:
         format = format_of(step.outputs[0])
         outcome = "saturates" if math.isfinite(hit.example.got) else "overflows"
         if format.exponent_bits >= 8:
@@ -257,7 +254,7 @@ class Specials:
         summary = f"The result {outcome} from finite inputs: {format} ends at {format.max:.5g}."
         return self._event(site, step, hit, Cause.OVERFLOW, (summary, fix))
 
-    def _inside(self, site: Site, step: Step, hit: _Hit, held: list[Census]) -> _Event:
+    def _inside(self, site: CallSite, step: Execution, hit: _Hit, held: list[Census]) -> _Event:
         format = format_of(step.outputs[0])
         large = any(c.largest**2 * c.size > format.max for c in held)
         overflows = math.isinf(hit.example.got) or large
@@ -269,7 +266,7 @@ class Specials:
         )
         return self._event(site, step, hit, Cause.OVERFLOW if overflows else Cause.SPECIAL_VALUES, words)
 
-    def _pole(self, site: Site, step: Step, read: list[Tensor], number: int, hit: _Hit) -> _Event:
+    def _pole(self, site: CallSite, step: Execution, read: list[Tensor], number: int, hit: _Hit) -> _Event:
         what = "NaN" if math.isnan(hit.example.got) else "an infinity"
         if not step.op.builtin:
             hit.example = dataclasses.replace(hit.example, exact=None)
@@ -277,7 +274,7 @@ class Specials:
                 f"It makes {what} from finite inputs.",
                 "test this kernel on these inputs with ulprit.check.",
             )
-            return self._event(site, step, hit, Cause.SPECIAL_VALUES, words, None, _ABSORBING)
+            return self._event(site, step, hit, Cause.SPECIAL_VALUES, words, exact=True)
         if restored := self._zeros.restored(step, read):
             origin, got = restored[0], scans.values(step.outputs[number])
             cured = ~got.isfinite() & _exact(restored[1], number).isfinite()
@@ -292,16 +289,16 @@ class Specials:
             f"It makes {what} from finite inputs, as float64 would: they are outside the op's domain.",
             "keep the inputs inside the domain: clamp them, or add an eps that the dtype can hold.",
         )
-        return self._event(site, step, hit, Cause.SPECIAL_VALUES, words, None, _ABSORBING)
+        return self._event(site, step, hit, Cause.SPECIAL_VALUES, words, exact=True)
 
-    def _clash(self, site: Site, step: Step, hit: _Hit, events: list[_Event]) -> _Event:
+    def _clash(self, site: CallSite, step: Execution, hit: _Hit, events: list[_Event]) -> _Event:
         source = next((event for event in events if event.group is not None), None)
         if source is None or source.group is None:
             words = (
                 "It makes NaN of an infinity that it was given, as in a row that is masked whole.",
                 "leave one element of each row unmasked, or mask with masked_fill and a finite value.",
             )
-            return self._event(site, step, hit, Cause.SPECIAL_VALUES, words, None, _ABSORBING)
+            return self._event(site, step, hit, Cause.SPECIAL_VALUES, words, exact=True)
         origin = source.group.finding
         words = "It makes NaN of an earlier infinity.", origin.fix
-        return self._event(site, step, hit, origin.cause, words, source.group, source.undone_by)
+        return self._event(site, step, hit, origin.cause, words, source.group, source.exact)

@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 
 from ulprit._aten import watch
-from ulprit._aten.sites import Line, Site
+from ulprit._aten.sites import CallSite, SourceLine
 from ulprit._audit import scans
 from ulprit._audit.ledger import Group, Harm, Ledger, Story
-from ulprit._audit.step import FUSED_OPTIMIZERS, Step, format_of, names
+from ulprit._audit.step import Execution, format_of
 from ulprit._audit.zeros import EPS_LIMIT
 from ulprit._results.verdict import Cause
 
-UPDATES = names("add sub addcmul addcdiv lerp mul") | FUSED_OPTIMIZERS
 # A value that one line has added to this often is a running sum, and no longer one long formula.
 _RUNNING = 4
 # Any addition rounds some of its terms away. Where nothing shows that a sum is kept, nearly all must be lost,
@@ -29,27 +28,28 @@ _DECAY = 0.01
 class Updates:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._chains: watch.ByStorage[tuple[Line | None, int]] = watch.ByStorage()
+        self._chains: watch.ByStorage[tuple[SourceLine | None, int]] = watch.ByStorage()
         self._applied: dict[object, float] = {}
         """For each line and op, the largest mean size of the change that one call made."""
         self._absorbed: dict[Group, float] = {}
 
-    def _length(self, site: Site, tensor: Tensor) -> int:
+    def _length(self, site: CallSite, tensor: Tensor) -> int:
         line, length = self._chains.get(tensor) or (None, 0)
         return length if line == site.line else 0
 
-    def follow(self, site: Site, step: Step, read: list[Tensor], judge: bool, outside: bool) -> None:
+    def follow(self, site: CallSite, step: Execution, read: list[Tensor], judge: bool, outside: bool) -> None:
         """`outside`: no module is being called, as in an optimizer or a training loop."""
         output, in_place = step.outputs[0], bool(step.op.written) and not step.op.outs
         other = step.operands[1]
         decays = in_place and isinstance(other, float) and 0 < abs(other - 1) <= _DECAY
         if output.dtype not in (torch.float32, torch.float16, torch.bfloat16) or (
-            step.name == "mul" and not decays
+            step.rule.scales and not decays
         ):
             return
         lying = {id(value): tensor for value, tensor in zip(step.inputs, read, strict=True)}
         longest = 0
-        for name in list(step.arguments)[: 2 if step.name == "add" and not in_place else 1]:
+        commutes = step.rule.addition and not step.rule.subtracts
+        for name in list(step.arguments)[: 2 if commutes and not in_place else 1]:
             kept = step.arguments[name]
             if id(kept) in lying and kept.shape == output.shape and kept.dtype == output.dtype:
                 length = self._length(site, lying[id(kept)])
@@ -61,7 +61,9 @@ class Updates:
                     self._judge(site, step, name, share)
         self._chains.set(output, (site.line, longest + 1))
 
-    def _share(self, site: Site, step: Step, kept: Tensor, running: bool, outside: bool) -> float | None:
+    def _share(
+        self, site: CallSite, step: Execution, kept: Tensor, running: bool, outside: bool
+    ) -> float | None:
         """What share of the updates must be lost for a finding; None if the op is no update."""
         in_place = bool(step.op.written) and not step.op.outs
         node = watch.running_backward() if site.backward else None
@@ -73,7 +75,7 @@ class Updates:
         if running or (in_place and isinstance(kept, torch.nn.Parameter)):
             return _MOST
         terms = step.operands[:2]
-        scalar = step.name in ("add", "sub") and not all(isinstance(v, Tensor) and v.ndim for v in terms)
+        scalar = step.rule.addition and not all(isinstance(v, Tensor) and v.ndim for v in terms)
         # An eps is there for the small elements alone, and `1 + x` is a formula.
         if scalar and (not in_place or 0 < float(terms[1]) <= EPS_LIMIT):
             return None
@@ -81,7 +83,7 @@ class Updates:
             return _MOST if kept.numel() >= _ENOUGH else None
         return _NEARLY_ALL if kept.numel() >= _ENOUGH and (kept.itemsize < 4 or outside) else None
 
-    def _judge(self, site: Site, step: Step, name: str, share: float) -> None:
+    def _judge(self, site: CallSite, step: Execution, name: str, share: float) -> None:
         output, key = step.outputs[0], (site.line, step.op.title)
         change = output - step.arguments[name]
         changed = int(change.count_nonzero())

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ulprit._aten.rules import Rule
 from ulprit._aten.schemas import each, substitute
-from ulprit._aten.sites import Site
+from ulprit._aten.sites import CallSite
 from ulprit._aten.watch import ByStorage
 from ulprit._audit import scans
 from ulprit._audit.ledger import Group, Harm, Ledger, Story
-from ulprit._audit.step import CASTS, Step, format_of, names, widen
+from ulprit._audit.step import Execution, format_of, widen
 from ulprit._results.verdict import Cause
 
 # Stands in for a flushed value: below every float32, and its fifth power is still a float64.
@@ -24,16 +25,8 @@ _TINY = 1e-60
 EPS_LIMIT = 1e-3
 # Following a loss takes one more float64 run of each op, uncut; this bounds that run to about 400 MB.
 _FOLLOW_LIMIT = 1 << 25
-# Their small results are the tail of a distribution or a gate, which is meant to vanish.
-_TAILS = names("""
-    _softmax _safe_softmax exp exp2 sigmoid erfc softplus gelu silu mish glu _softmax_backward_data
-    _log_softmax_backward_data sigmoid_backward tanh_backward gelu_backward silu_backward mish_backward
-    softplus_backward log_sigmoid_forward log_sigmoid_backward""")
 # A float16 softmax over 2^18 classes loses at most 2^18 * 2^-25, under 1%, of its mass. Far more is no tail.
 _TAIL_MASS = 0.05
-_MOVES = names("clone cat stack index index_select gather topk sort")
-_CLAMPS = names("clamp clamp_min clamp_max maximum minimum")
-_EPS_OPS = _CLAMPS | names("add sub rsub")
 
 
 class Lost(NamedTuple):
@@ -77,14 +70,16 @@ class Zeros:
         self._lost: ByStorage[Lost] = ByStorage()
         self._tails: ByStorage[bool] = ByStorage()
 
-    def is_idle(self, name: str, args: tuple[Any, ...]) -> bool:
+    def is_idle(self, rule: Rule, args: tuple[Any, ...]) -> bool:
         """Whether there is nothing to follow in an op whose result has no zeros."""
         strided = (t for t in each(Tensor, args) if t.layout is torch.strided)
-        if name in _TAILS or (self._tails and any(map(self._tails.get, strided))):
+        if rule.tail or (self._tails and any(map(self._tails.get, strided))):
             return False
-        return name not in _EPS_OPS or all(_eps_of(_number(value)) is None for value in args[1:3])
+        return not (rule.clamps or rule.addition) or all(
+            _eps_of(_number(value)) is None for value in args[1:3]
+        )
 
-    def restored(self, step: Step, read: list[Tensor]) -> tuple[Group, Step] | None:
+    def restored(self, step: Execution, read: list[Tensor]) -> tuple[Group, Execution] | None:
         """The step as it would be had its inputs not lost anything. `read` are the inputs where they lie."""
         if not self._lost or step.size > _FOLLOW_LIMIT:
             return None
@@ -120,12 +115,17 @@ class Zeros:
             view.fill_(False)
 
     def follow(
-        self, site: Site, step: Step, read: list[Tensor], zeros: int, seen: dict[int, scans.Screening]
+        self,
+        site: CallSite,
+        step: Execution,
+        read: list[Tensor],
+        zeros: int,
+        seen: dict[int, scans.Screening],
     ) -> None:
         """`zeros` is how many the first output has. `seen` has the outputs that were screened."""
         output = step.outputs[0]
-        spreads = step.pointwise or step.name in _MOVES
-        tail = step.name in _TAILS or (spreads and bool(self._tails) and any(map(self._tails.get, read)))
+        spreads = step.pointwise or step.rule.keeps_tails
+        tail = step.rule.tail or (spreads and bool(self._tails) and any(map(self._tails.get, read)))
         if tail or step.op.written:
             self._tails.set(output, tail or None)
         for number, screening in seen.items():
@@ -148,7 +148,7 @@ class Zeros:
             self.remember(output, origin, mask)
 
     def _underflow(
-        self, site: Site, step: Step, number: int, seen: scans.Screening, tail: bool
+        self, site: CallSite, step: Execution, number: int, seen: scans.Screening, tail: bool
     ) -> tuple[Group, Tensor]:
         output, format = step.outputs[number], format_of(step.outputs[number])
         # With float32's range, a sparse tensor whose few values have decayed away is no loss.
@@ -165,7 +165,7 @@ class Zeros:
         assert example is not None
         if site.backward and format.exponent_bits < 8:
             fix = "scale the loss (torch.amp.GradScaler), or use bfloat16."
-        elif step.name in CASTS:
+        elif step.rule.cast:
             fix = "scale the values before the cast, or keep them nonzero with ulprit.safe.cast_no_underflow."
         elif format.exponent_bits < 8:
             fix = "keep this value in float32 or bfloat16; give an optimizer float32 weights and state."
@@ -186,10 +186,10 @@ class Zeros:
         group.add(seen.flushed * most, most)
         return group, mask
 
-    def _eps(self, site: Site, step: Step, origin: Group | None, inherited: Tensor | None) -> bool:
+    def _eps(self, site: CallSite, step: Execution, origin: Group | None, inherited: Tensor | None) -> bool:
         """Looks for an eps that the op loses, and says whether that is what its zeros are now put down to."""
-        clamps, output = step.name in _CLAMPS, step.outputs[0]
-        if step.name not in _EPS_OPS or output.dtype == torch.float64:
+        clamps, output = step.rule.clamps, step.outputs[0]
+        if not (clamps or step.rule.addition) or output.dtype == torch.float64:
             return False
         format = format_of(output)
         for value in map(_number, step.operands[1 : 3 if clamps else 2]):
@@ -207,7 +207,7 @@ class Zeros:
         return False
 
     def _dead_eps(
-        self, site: Site, step: Step, eps: float, origin: Group | None, inherited: Tensor | None
+        self, site: CallSite, step: Execution, eps: float, origin: Group | None, inherited: Tensor | None
     ) -> bool:
         output, format = step.outputs[0], format_of(step.outputs[0])
         mask = scans.values(output) == 0
@@ -236,7 +236,7 @@ class Zeros:
             self.remember(output, group, mask)
         return bool(met)
 
-    def _absorbed_eps(self, site: Site, step: Step, eps: float, bound: float | None) -> None:
+    def _absorbed_eps(self, site: CallSite, step: Execution, eps: float, bound: float | None) -> None:
         """An eps beside 1, as in `1 + eps - p`: harmless unless the next op cancels the rest."""
         output, format = step.outputs[0], format_of(step.outputs[0])
 
@@ -251,4 +251,4 @@ class Zeros:
         mask = None if bound is None else scans.values(output) == bound
         if mask is None or mask.any():
             group = self._ledger.group(site, step, Harm.LATENT, Cause.NARROW_INTERMEDIATE, tell)
-            self.remember(output, group, mask, -eps if step.name == "sub" else eps)
+            self.remember(output, group, mask, -eps if step.rule.subtracts else eps)

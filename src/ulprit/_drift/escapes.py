@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulprit._aten import ops
 from ulprit._drift.runs import NotKeptError, Run, Step, Value
 from ulprit._drift.yardstick import distance, flat, relative
 
@@ -19,7 +20,7 @@ _TYPED_DIGITS = 6
 _FINAL = ("print", "save")
 
 
-class Change(NamedTuple):
+class ArgumentChange(NamedTuple):
     name: str
     a: Any
     b: Any
@@ -49,11 +50,11 @@ def _outline(argument: Any) -> Any:
     return "nan" if argument != argument else argument
 
 
-def changed_arguments(a: Step, b: Step) -> Iterator[Change]:
+def changed_arguments(a: Step, b: Step) -> Iterator[ArgumentChange]:
     first, second = a.options, b.options
     for name in first | second:
         if _outline(first.get(name)) != _outline(second.get(name)):
-            yield Change(name, first.get(name), second.get(name))
+            yield ArgumentChange(name, first.get(name), second.get(name))
 
 
 class Escapes:
@@ -76,7 +77,7 @@ class Escapes:
     def add(self, step: Step, a: Value, b: Value) -> None:
         """Note an input that differs, of a step that gives its result to Python."""
         size = math.inf
-        if a.is_float and b.is_float and a.shape == b.shape and step.name not in ("equal", "allclose"):
+        if a.is_float and b.is_float and a.shape == b.shape and not ops.rule(step.name).compares:
             try:
                 first, second = flat(self._runs[0].array(a)), flat(self._runs[1].array(b))
             except NotKeptError:
@@ -94,7 +95,7 @@ class Escapes:
                 self.fork or f"A decision went to Python differently at {step.location}, which may be why."
             )
 
-    def explains(self, change: Change) -> bool:
+    def explains(self, change: ArgumentChange) -> bool:
         """Whether an argument differs just as a value did that went to Python."""
         if not all(isinstance(x, float) and math.isfinite(x) for x in change[1:]):
             return False
@@ -103,7 +104,7 @@ class Escapes:
             return True
         return not change.typed and gap <= min(_GAIN * self.drift, _SLIGHT) * abs(change.a)
 
-    def doubt(self, changes: list[Change], same_lines: bool) -> str | None:
+    def doubt(self, changes: list[ArgumentChange], same_lines: bool) -> str | None:
         """Why a difference in what the runs compute may be inherited through Python, or None."""
         if any(change.typed for change in changes):
             return None

@@ -2,7 +2,7 @@
 
 from ulprit._drift import judging
 from ulprit._drift.bridging import NOT_KEPT
-from ulprit._drift.escapes import Change, Escapes
+from ulprit._drift.escapes import ArgumentChange, Escapes
 from ulprit._drift.judging import Judgement
 from ulprit._drift.results import Kind
 from ulprit._drift.runs import NotKeptError, Run, Step, Value
@@ -29,7 +29,11 @@ def from_outside(runs: tuple[Run, Run], x: Value, y: Value, escapes: Escapes) ->
 
 
 def drawn(
-    runs: tuple[Run, Run], steps: tuple[Step, Step], changes: list[Change], inherits: bool, escapes: Escapes
+    runs: tuple[Run, Run],
+    steps: tuple[Step, Step],
+    changes: list[ArgumentChange],
+    inherits: bool,
+    escapes: Escapes,
 ) -> Judgement:
     """`inherits` is whether the op's input tensors differ."""
     (a, b), notes = steps, [str(change) for change in changes]

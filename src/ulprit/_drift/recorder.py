@@ -1,6 +1,5 @@
 """Runs a script and writes its ops on a tape."""
 
-import contextlib
 import json
 import linecache
 import os
@@ -10,18 +9,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
-from ulprit._aten import trace
+from ulprit._aten import sites, trace
+from ulprit._aten.sites import SourceLine
 from ulprit._drift import environment
 from ulprit._drift.tape import Tape
 from ulprit._runtime import scripts
 
-_LIBRARIES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(scripts.__file__) + os.sep,
-    contextlib.__file__,
-)
 _COMPILED = "code under torch.compile ran eagerly, so its compiled kernels were not seen"
 _SOURCE_WIDTH = 160
 
@@ -32,7 +25,7 @@ class Taken(NamedTuple):
     contents: dict[str, bytes]
 
 
-class _Listener:
+class _TapeWriter:
     def __init__(self, script: str, tape: Tape) -> None:
         self.blind_spots: dict[str, None] = {}
         self.settings: dict[str, dict[str, None]] = {}
@@ -43,6 +36,8 @@ class _Listener:
         self.blind_spots[reason] = None
 
     def step(self, step: dict[str, Any], contents: dict[str, memoryview]) -> int | None:
+        if sites.is_under_compile():
+            self.blind(_COMPILED)
         site = step["op"], *self._lines()
         if site not in self._sites:
             self._sites[site] = _describe(*site[1:])
@@ -50,40 +45,26 @@ class _Listener:
                 self.settings.setdefault(name, {})[value] = None
         return self._tape.add(step | self._sites[site], contents, site)
 
-    def _lines(self) -> tuple[tuple[str, int] | None, tuple[str, int] | None]:
+    def _lines(self) -> tuple[SourceLine | None, SourceLine | None]:
         """The innermost line outside PyTorch, and the innermost line of the script."""
-        frame: Any = sys._getframe(2)
         inner = None
-        while frame is not None:
-            file = frame.f_code.co_filename
-            if not file.startswith(_LIBRARIES):
-                inner = inner or (file, frame.f_lineno)
-                if file == self._script:
-                    outer = file, frame.f_lineno
-                    break
-            self._watch(frame)
-            frame = frame.f_back
-        else:
-            return inner, None
-        while "torch._dynamo" in sys.modules and (frame := frame.f_back) is not None:
-            self._watch(frame)
-        return inner, outer
-
-    def _watch(self, frame: Any) -> None:
-        if frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename.startswith(_LIBRARIES):
-            self.blind(_COMPILED)
+        for line in sites.program_lines():
+            inner = inner or line
+            if line.file == self._script:
+                return inner, line
+        return inner, None
 
 
-def _describe(inner: tuple[str, int] | None, outer: tuple[str, int] | None) -> dict[str, str]:
+def _describe(inner: SourceLine | None, outer: SourceLine | None) -> dict[str, str]:
     if inner is None:
         return {}
-    linecache.checkcache(inner[0])
+    linecache.checkcache(inner.file)
     found = {
-        "location": f"{os.path.basename(inner[0])}:{inner[1]}",
+        "location": str(inner),
         "code": linecache.getline(*inner).strip()[:_SOURCE_WIDTH],
     }
     if outer is not None and outer != inner:
-        found["called_from"] = f"{os.path.basename(outer[0])}:{outer[1]}"
+        found["called_from"] = str(outer)
     return found
 
 
@@ -100,19 +81,19 @@ def record(script: str, args: Sequence[str], limit: int) -> Taken:
     metadata: dict[str, Any] = {"script": os.path.basename(script), "args": list(args), "limit": limit}
     # The header holds JSON inside JSON, which doubles each escape.
     tape = Tape(limit, len(json.dumps(json.dumps(metadata))))
-    listener, process, unused = _Listener(script, tape), os.getpid(), _host_generators()
-    outcome = scripts.run(script, args, trace.Tracer(listener).tracing())
+    writer, process, unused = _TapeWriter(script, tape), os.getpid(), _host_generators()
+    outcome = scripts.run(script, args, trace.Tracer(writer).tracing())
     outcome.print_error()
     if os.getpid() != process:
         sys.exit(outcome.status)
     if tape.full:
-        listener.blind(f"the size limit ended the recording after {tape.count:,} ops")
+        writer.blind(f"the size limit ended the recording after {tape.count:,} ops")
     metadata |= {
         "status": outcome.status,
         "steps": tape.count,
         "dropped": tape.dropped,
-        "blind_spots": list(listener.blind_spots),
-        "environment": environment.fixed() | {name: ", ".join(v) for name, v in listener.settings.items()},
+        "blind_spots": list(writer.blind_spots),
+        "environment": environment.fixed() | {name: ", ".join(v) for name, v in writer.settings.items()},
         "generators": {
             name: state for name, state in _host_generators().items() if state != unused.get(name)
         },

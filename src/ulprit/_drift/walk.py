@@ -10,7 +10,7 @@ import numpy as np
 from ulprit._drift import bridging, judging, origins
 from ulprit._drift.alignment import Pair
 from ulprit._drift.bridging import NOT_KEPT, Bridge, Pairing
-from ulprit._drift.escapes import Change, Escapes, changed_arguments
+from ulprit._drift.escapes import ArgumentChange, Escapes, changed_arguments
 from ulprit._drift.expressions import outputs_of, single
 from ulprit._drift.judging import Judgement
 from ulprit._drift.results import Kind
@@ -238,7 +238,13 @@ class Walk:
         return self._bridges[x, y]
 
     def _span(
-        self, a: Step, b: Step, x: list[Value], y: list[Value], changes: list[Change], reader: bool = False
+        self,
+        a: Step,
+        b: Step,
+        x: list[Value],
+        y: list[Value],
+        changes: list[ArgumentChange],
+        reader: bool = False,
     ) -> Finding:
         """Judges values by all the steps that led to them since the runs were last alike."""
         made = self._bridge(x, y)
@@ -262,7 +268,9 @@ class Walk:
                 return True
         return False
 
-    def _finding(self, made: Bridge, a: Step, b: Step, changes: list[Change], reader: bool) -> Finding:
+    def _finding(
+        self, made: Bridge, a: Step, b: Step, changes: list[ArgumentChange], reader: bool
+    ) -> Finding:
         """With `reader`, the steps only read the bridge's results, and the finding is about its own ops."""
         found, ours, theirs = self._in_words(made, changes), made.a.ordered, made.b.ordered
         reached = {
@@ -280,7 +288,7 @@ class Walk:
             return Finding(found, _doer(ours), _doer(theirs), covered, depth, by_b=by_b)
         return Finding(found, a, b, covered, depth)
 
-    def _in_words(self, made: Bridge, changes: list[Change]) -> Judgement:
+    def _in_words(self, made: Bridge, changes: list[ArgumentChange]) -> Judgement:
         found, ours, theirs = made.judgement, made.a.ordered, made.b.ordered
         notes = [str(change) for change in changes]
         if [step.name for step in ours] != [step.name for step in theirs]:

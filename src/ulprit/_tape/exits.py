@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ulprit._aten.schemas import each
+from ulprit._aten.schemas import Schema, each
 from ulprit._tape.nodes import UnfollowableError, is_real
 
 _RAW = frozenset({"numpy", "__array__", "data_ptr", "__dlpack__"})
@@ -23,7 +23,7 @@ def _built(result: Tensor, items: list[Any]) -> Tensor:
     return result
 
 
-class Listener(Protocol):
+class ExitObserver(Protocol):
     obstacle: str | None
 
     def give_up(self, reason: str) -> None: ...
@@ -32,9 +32,9 @@ class Listener(Protocol):
 
 
 class Exits(TorchFunctionMode):
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, observer: ExitObserver) -> None:
         super().__init__()
-        self._listener = listener
+        self._observer = observer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -48,12 +48,12 @@ class Exits(TorchFunctionMode):
                 torch._C._set_mkldnn_enabled(enabled)
         if name in _BUILDERS and args and isinstance(args[-1], (list, tuple)):
             return _built(func(*args, **kwargs), list(each((Tensor, int, float, complex), args[-1])))
-        if args and isinstance(args[0], Tensor) and self._listener.obstacle is None:
+        if args and isinstance(args[0], Tensor) and self._observer.obstacle is None:
             if name in _RAW and is_real(args[0].dtype):
-                self._listener.give_up(f"leaves PyTorch through .{name}(), where its rounding cannot be seen")
+                self._observer.give_up(f"leaves PyTorch through .{name}(), where its rounding cannot be seen")
             elif name in _RAW or name == "tolist":
                 with _disable_current_modes():
-                    values = self._listener.hand_over(args[0], name)
+                    values = self._observer.hand_over(args[0], name)
                     if name == "tolist":
                         return values.tolist()
         return func(*args, **kwargs)
@@ -68,11 +68,11 @@ class NumpyWatch:
     def __init__(self) -> None:
         self._detached: list[torch.UntypedStorage] = []
 
-    def see(self, op: Any, tensors: list[Tensor]) -> None:
+    def see(self, op: Schema, tensors: list[Tensor]) -> None:
         if not all(storage.resizable() for storage in self._detached):
             raise UnfollowableError("leaves PyTorch through .numpy(), where its rounding cannot be seen")
-        if not op.is_view:
+        if not op.overload.is_view:
             self._detached = []
-        elif op._opname == "detach" and tensors[0].layout is torch.strided and is_real(tensors[0].dtype):
+        elif op.rule.detaches and tensors[0].layout is torch.strided and is_real(tensors[0].dtype):
             storage = tensors[0].untyped_storage()
             self._detached = [storage] if storage.resizable() else []

@@ -2,41 +2,28 @@
 
 import contextlib
 import itertools
-import os
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ulprit._aten import fused, ops
+from ulprit._aten import fused, sites, watch
 from ulprit._aten.rules import Formula, Kind
-from ulprit._aten.schemas import Arguments, by_name, each, returned, substitute, written_names
+from ulprit._aten.schemas import Arguments, Schema, each, returned, substitute
+from ulprit._aten.watch import PendingOp
 from ulprit._tape import backend
 from ulprit._tape.exits import Exits, NumpyWatch
 from ulprit._tape.machine import Machine, reinterpret, to_python
 from ulprit._tape.nodes import CAST, Node, Ref, Slot, UnfollowableError, is_real, wide
 from ulprit._tape.storages import Storages, identity, raw
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OURS = [os.path.join(_PACKAGE, name, "") for name in ("_aten", "_tape", "_error_model", "_check")]
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, *_OURS, contextlib.__file__)
-_KEYS = torch._C.DispatchKey
-# FlexAttention loads the compiler at its first call.
-_COMPILERS = ("torch._dynamo", "torch.nn.attention.flex_attention")
 _HIGHER_ORDER = ("cond", "while_loop", "flex_attention")
 
 
-def user_location() -> str | None:
-    """The reference's innermost line outside PyTorch, as "file.py:12". A bare PyTorch function has none."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        if frame.f_code.co_filename == os.path.join(_PACKAGE, "_error_model", "program.py"):
-            return None
-        frame = frame.f_back
-    return frame and f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+def _location() -> str | None:
+    line = sites.reference_line()
+    return None if line is None else str(line)
 
 
 def _random_state(arguments: Arguments, tensors: list[Tensor]) -> list[bytes]:
@@ -58,13 +45,10 @@ def _to_float32(value: Any) -> Any:
     return value.to(target) if isinstance(value, Tensor) else target
 
 
-class Recorder(TorchDispatchMode):
+class Recorder:
     """With a `machine`, each op is also shadowed at once, and the reference's decisions follow the shadow."""
 
-    supports_higher_order_operators = True
-
     def __init__(self, machine: Machine | None = None, verify: bool = False) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
         self.storages = Storages(self._reinterpret, verify)
         self.obstacle: str | None = None
@@ -78,23 +62,15 @@ class Recorder(TorchDispatchMode):
         """The fused ops whose formulas are being recorded, outermost first."""
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # The wrapper that this would add imports the compiler, which takes seconds.
-        return False
-
     @contextlib.contextmanager
     def recording(self, on_device: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if any(name in sys.modules for name in _COMPILERS):
-                # Otherwise one call under a mode would switch compilation off for that function for good.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
             if on_device:
                 from torch.nn.attention import SDPBackend, sdpa_kernel
 
                 # A device's fused attention has no float64 form on the host.
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            with Exits(self), self:
+            with Exits(self), watch.watching(self._see):
                 yield
 
     def restore(self) -> None:
@@ -110,57 +86,53 @@ class Recorder(TorchDispatchMode):
             self.obstacle = self.obstacle or str(error)
 
     def give_up(self, reason: str) -> None:
-        location = user_location()
+        location = _location()
         self.obstacle = self.obstacle or (f"{reason} ({location})" if location else reason)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _see(self, call: PendingOp) -> Any:
         ran: list[Any] = []
 
         def run() -> Any:
-            ran.append(op(*args, **(kwargs or {})))
+            ran.append(call.run())
             return ran[0]
 
         if self.obstacle is None:
             try:
-                return self._follow(op, args, kwargs or {}, run)
+                return self._follow(call, run)
             except UnfollowableError as error:
                 self.give_up(str(error))
         return ran[0] if ran else run()
 
-    def _follow(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
-        if isinstance(op, torch._ops.HigherOrderOperator):
-            return self._open_higher_order(op, args, kwargs)
-        arguments, name = by_name(op, args, kwargs), ops.base_name(op._opname)
+    def _follow(self, call: PendingOp, run: Callable[[], Any]) -> Any:
+        op, args, kwargs, mode = call
+        if op.higher_order:
+            return self._open_higher_order(call)
+        arguments, overload = call.arguments(), op.overload
         tensors = list(each(Tensor, list(arguments.values())))
         self._numpy.see(op, tensors)
-        rule = ops.rule(name)
-        if rule.lifts:
+        if op.rule.lifts:
             self.lifted.add(self.storages.create(args[0], raw(args[0]).clone()).slot)
         for tensor in tensors:
             if tensor.requires_grad and tensor.is_leaf and identity(tensor) not in self._gradients:
                 self._gradients[identity(tensor)] = tensor, tensor.grad
-        if op.namespace == "profiler" or torch.Tag.inplace_view in op.tags:
+        if overload.namespace in ("profiler", "prim") or torch.Tag.inplace_view in overload.tags:
             for tensor in tensors:
                 self.storages.read(tensor)
             return run()
-        if rule.stand_in is not None:
-            with self:
-                return rule.stand_in(*args, **kwargs)
-        if op.namespace == "prims" and hasattr(op, "impl_aten"):
-            with self:
-                return op.impl_aten(*args, **kwargs)
-        # The op's own method also counts the compiler's Python kernels, and `_op_dk` crashes on those.
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEYS.CompositeImplicitAutograd):
-            with self:
-                return op._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
-        if op.namespace != "aten":
-            return self._open_custom(op, args, kwargs, arguments, tensors)
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            run = self._refusing_randomness(name, run, arguments, tensors)
-        computes = not op.is_view and any(is_real(t.dtype) and t.numel() for t in tensors)
-        if computes and name not in self._open and (formula := fused.find(op, name, arguments)):
-            return self._open_fused(op, name, formula, arguments, run)
-        return self._primitive(op, name, arguments, run)
+        stand_in = getattr(overload, "impl_aten", None) if overload.namespace == "prims" else op.rule.stand_in
+        if stand_in is not None:
+            with mode:
+                return stand_in(*args, **kwargs)
+        if op.expandable:
+            return call.expand()
+        if not op.builtin:
+            return self._open_custom(call, arguments, tensors)
+        if op.seeded:
+            run = self._refusing_randomness(op.name, run, arguments, tensors)
+        computes = not op.view and any(is_real(t.dtype) and t.numel() for t in tensors)
+        if computes and op.name not in self._open and (formula := fused.find(op, arguments)):
+            return self._open_fused(call, formula, arguments, run)
+        return self._primitive(op, arguments, run)
 
     def _refusing_randomness(
         self, name: str, run: Callable[[], Any], arguments: Arguments, tensors: list[Tensor]
@@ -185,8 +157,9 @@ class Recorder(TorchDispatchMode):
 
         return {name: substitute(convert, value) for name, value in arguments.items()}
 
-    def _primitive(self, op: Any, name: str, arguments: Arguments, run: Callable[[], Any]) -> Any:
-        refs, written, rule = self._refs(arguments), written_names(op, arguments), ops.rule(name)
+    def _primitive(self, schema: Schema, arguments: Arguments, run: Callable[[], Any]) -> Any:
+        op, name, rule = schema.overload, schema.name, schema.rule
+        refs, written = self._refs(arguments), schema.changes(arguments)
         inputs = list(each(Ref, list(refs.values())))
         result = run()
         if isinstance(result, (bool, int, float, complex)):
@@ -214,7 +187,7 @@ class Recorder(TorchDispatchMode):
         elif not any(ref.real for ref in outputs):
             kind = kind if kind is Kind.SELECT else Kind.JUMP if any(r.real for r in inputs) else Kind.MOVE
         elif kind is None:
-            kind = Kind.LIBRARY if torch.Tag.pointwise in op.tags else Kind.OPAQUE
+            kind = Kind.LIBRARY if schema.pointwise else Kind.OPAQUE
         if rule.defaults is not None and outputs[0].real:
             refs |= {key: value for key, value in rule.defaults(refs).items() if refs[key] is None}
         if "dtype" in refs and outputs[0].real:
@@ -245,7 +218,7 @@ class Recorder(TorchDispatchMode):
     def _add(self, node: Node) -> list[Tensor] | None:
         node.index, node.location, node.within = (
             len(self.nodes),
-            user_location(),
+            _location(),
             next(iter(self._open), None),
         )
         self.nodes.append(node)
@@ -256,32 +229,33 @@ class Recorder(TorchDispatchMode):
         self._add(Node(reinterpret, "view", Kind.BITS, {"self": whole[0]}, whole[1:]))
 
     def _open_fused(
-        self, op: Any, name: str, formula: Formula, arguments: Arguments, run: Callable[[], Any]
+        self, call: PendingOp, formula: Formula, arguments: Arguments, run: Callable[[], Any]
     ) -> Any:
         """Record the formula, then tie its results to those of the op itself."""
+        op, name = call.op, call.op.name
         self._open.append(name)
-        written, states = written_names(op, arguments), fused.states(op, arguments)
+        written, states = op.changes(arguments), fused.states(op, arguments)
         try:
-            with self:
+            with call.mode:
                 widened = {key: substitute(_to_float32, value) for key, value in arguments.items()}
                 widened |= {key: widened[key].clone() for key in states}
                 stated = formula(widened)
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             # No formula for these arguments. If the op refuses them too, the error should be its own.
-            return self._primitive(op, name, arguments, run)
+            return self._primitive(op, arguments, run)
         finally:
             self._open.pop()
         result = run()
         outs = [arguments[key] for key in written if key not in states]
-        results = outs or returned(op, result)
+        results = outs or returned(op.overload, result)
         values = [*(stated if isinstance(stated, tuple) else [stated]), *[None] * len(results)]
         for tensors, value in zip(results, values, strict=False):
-            self._tie(name, tensors, value, in_place=bool(outs))
+            self._tie(call, tensors, value, in_place=bool(outs))
         for key in states:
-            self._tie(name, arguments[key], widened[key], in_place=True)
+            self._tie(call, arguments[key], widened[key], in_place=True)
         return result
 
-    def _tie(self, name: str, tensors: Any, values: Any, in_place: bool) -> None:
+    def _tie(self, call: PendingOp, tensors: Any, values: Any, in_place: bool) -> None:
         for tensor, value in itertools.zip_longest(each(Tensor, tensors), each(Tensor, values)):
             # One that is known already is a view, which the schema does not announce.
             if tensor is None or (self.storages.knows(tensor) and not in_place):
@@ -293,33 +267,29 @@ class Recorder(TorchDispatchMode):
             if value is None or value.numel() != tensor.numel():
                 # Nothing is known of it, like a gradient that a backward op gives without being asked.
                 target = self.storages.write(tensor) if in_place else self.storages.create(tensor)
-                self._add(Node(None, name, Kind.EMPTY, {}, [target]))
+                self._add(Node(None, call.op.name, Kind.EMPTY, {}, [target]))
                 continue
-            with self:
+            with call.mode:
                 source = value.reshape(tensor.shape)
             arguments = {"self": self.storages.read(source)}
             target = self.storages.write(tensor) if in_place else self.storages.create(tensor)
-            self._add(Node(None, name, Kind.CAST, arguments, [target]))
+            self._add(Node(None, call.op.name, Kind.CAST, arguments, [target]))
 
-    def _open_higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _open_higher_order(self, call: PendingOp) -> Any:
         """Control flow and FlexAttention, by their eager forms in Python."""
-        eager = op.py_kernels.get(_KEYS.CompositeExplicitAutograd)
-        if op.name() not in _HIGHER_ORDER or eager is None:
-            raise UnfollowableError(f"calls the higher-order op {op.name()}")
-        with self:
-            if op.name() == "cond":
+        op, args, kwargs, mode = call
+        eager = op.overload.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)
+        if op.name not in _HIGHER_ORDER or eager is None:
+            raise UnfollowableError(f"calls the higher-order op {op.name}")
+        with mode:
+            if op.overload is torch.ops.higher_order.cond:
                 # Its eager form refuses to run under a mode.
                 return (args[1] if args[0] else args[2])(*args[3])
             return eager(*args, **kwargs)
 
-    def _open_custom(
-        self, op: Any, args: Any, kwargs: Any, arguments: Arguments, tensors: list[Tensor]
-    ) -> Any:
-        device = next((t.device.type for t in tensors), "cpu")
+    def _open_custom(self, call: PendingOp, arguments: Arguments, tensors: list[Tensor]) -> Any:
         start = len(self.nodes)
-        with self:
-            key = getattr(_KEYS, torch._C._dispatch_key_for_device(device))
-            result = op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+        result = call.run_open(tensors[0].device if tensors else torch.device("cpu"))
         # A kernel that writes raw memory leaves no op but those that made its buffers.
         computed = {
             ref.slot
@@ -329,7 +299,7 @@ class Recorder(TorchDispatchMode):
         }
         given = set(map(identity, tensors))
         results = [t for t in each(Tensor, result) if identity(t) not in given]
-        for tensor in [*results, *each(Tensor, [arguments[name] for name in written_names(op, arguments)])]:
+        for tensor in [*results, *each(Tensor, [arguments[name] for name in call.op.changes(arguments)])]:
             if tensor.numel() and self.storages.read(tensor).slot not in computed:
-                self.give_up(f"calls the custom op {op}, whose work is not done by PyTorch ops")
+                self.give_up(f"calls the custom op {call.op.overload}, whose work is not done by PyTorch ops")
         return result

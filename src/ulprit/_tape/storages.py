@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ulprit._aten.watch import is_subclass
 from ulprit._errors import UsageError
 from ulprit._tape import backend
 from ulprit._tape.nodes import Ref, Slot, UnfollowableError, component
@@ -16,7 +17,7 @@ from ulprit._values import arrays
 def identity(tensor: Tensor) -> int:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         raise UnfollowableError("uses a sparse, nested, quantized or meta tensor")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if is_subclass(type(tensor)):
         raise UnfollowableError(f"uses the tensor subclass {type(tensor).__name__}")
     try:
         arrays.describe(tensor.dtype)

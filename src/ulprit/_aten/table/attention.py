@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ulprit._aten.rules import Arguments, Rule
+from ulprit._aten.rules import Arguments, Axes, Rule
 from ulprit._aten.table.softmaxes import shifted
 
 
@@ -48,7 +48,29 @@ def _attention_backward(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
+def _by_batch_and_head(a: Arguments, rank: int) -> Axes:
+    if rank != 4:
+        return {}
+    heads = 1 if a["query"].shape[1] == a["key"].shape[1] else None
+    tensors = [name for name, value in a.items() if isinstance(value, Tensor)]
+    return {name: (0, heads, None, None)[: 3 if name == "logsumexp" else 4] for name in tensors}
+
+
 RULES = [
-    Rule("_scaled_dot_product_flash_attention_for_cpu", formula=_attention, absorbs=True),
-    Rule("_scaled_dot_product_flash_attention_for_cpu_backward", formula=_attention_backward),
+    Rule(
+        """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
+        _scaled_dot_product_cudnn_attention""",
+        defined=1,
+    ),
+    Rule(
+        "_scaled_dot_product_flash_attention_for_cpu",
+        formula=_attention,
+        axes=_by_batch_and_head,
+        absorbs=True,
+    ),
+    Rule(
+        "_scaled_dot_product_flash_attention_for_cpu_backward",
+        formula=_attention_backward,
+        axes=_by_batch_and_head,
+    ),
 ]

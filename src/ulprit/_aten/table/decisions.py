@@ -22,7 +22,8 @@ RULES = [
     Rule("round", Kind.JUMP, rounds_to_nearest=True),
     Rule("sgn", Kind.JUMP, complex_kind=Kind.LIBRARY),
     Rule("nextafter", Kind.JUMP, of_the_format=True),
-    Rule("_local_scalar_dense", Kind.JUMP),
+    Rule("_local_scalar_dense", Kind.JUMP, idle=True, known_as="item"),
+    Rule("equal allclose", compares=True),
     Rule(
         """floor ceil trunc frac sign heaviside remainder fmod floor_divide threshold hardshrink lt le gt ge
         isnan isinf isposinf isneginf signbit logical_and logical_or logical_xor logical_not all any bucketize

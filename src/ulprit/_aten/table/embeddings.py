@@ -33,7 +33,13 @@ def _embedding_renorm(a: Arguments) -> Tensor:
 
 RULES = [
     Rule("embedding", Kind.MOVE),
-    Rule("embedding_dense_backward", Kind.LINEAR, across_batch=True, table_gradient=True),
-    Rule("_embedding_bag _embedding_bag_forward_only", formula=_embedding_bag),
+    Rule(
+        "embedding_dense_backward",
+        Kind.LINEAR,
+        axes=lambda *_: {"grad_output": (1,)},
+        across_batch=True,
+        table_gradient=True,
+    ),
+    Rule("_embedding_bag _embedding_bag_forward_only", formula=_embedding_bag, defined=1),
     Rule("embedding_renorm", formula=_embedding_renorm),
 ]

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from ulprit._aten.rules import Arguments, Rule
+from ulprit._aten.rules import Arguments, Axes, Rule
 
 
 def _square_size(x: Tensor) -> Tensor:
@@ -56,6 +56,20 @@ def _batch_norm(training: bool, a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     return x * scale.reshape(shape) + shift.reshape(shape), mean, inverse
 
 
+def _running_statistics(a: Arguments) -> dict[str, bool]:
+    """Some schemas hide the update, and some claim one that is not made."""
+    return dict.fromkeys(("running_mean", "running_var"), bool(a.get("training", True)))
+
+
+def _by_row(a: Arguments, rank: int) -> Axes:
+    rows = rank - len(a["normalized_shape"])
+    return {"input": tuple(axis if axis < rows else None for axis in range(rank))}
+
+
+def _largest_distance(a: Arguments) -> str | None:
+    return "it looks for a rounded distance, which float64 misses" if math.isinf(a["p"]) else None
+
+
 RULES = [
     Rule("var_mean", formula=_var_mean),
     Rule("var", formula=lambda a: _var_mean(a)[0]),
@@ -63,9 +77,18 @@ RULES = [
     Rule("std", formula=lambda a: _var_mean(a)[0].sqrt()),
     Rule("linalg_vector_norm", formula=_vector_norm, reduces=True),
     Rule("norm", reduces=True),
+    Rule("_pdist_backward _cdist_backward", no_truth=_largest_distance),
+    Rule("native_layer_norm", axes=_by_row),
     Rule(
         "native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
         formula=functools.partial(_batch_norm, True),
+        changes=_running_statistics,
+    ),
+    Rule("cudnn_batch_norm", changes=_running_statistics, defined=3),
+    Rule(
+        """miopen_batch_norm batch_norm_update_stats batch_norm_gather_stats
+        batch_norm_gather_stats_with_counts""",
+        changes=_running_statistics,
     ),
     Rule(
         "_native_batch_norm_legit_no_training _batch_norm_no_update",

@@ -81,10 +81,10 @@ RULES = [
     _sensitive("expm1 sinh cosh", grows=True),
     _sensitive("sigmoid", absorbs=True, tail=True),
     _sensitive("erfc", tail=True),
-    _sensitive("pow", refine=_small_power, power_of_two=_base_is_two),
+    _sensitive("pow", refine=_small_power, power=True, power_of_two=_base_is_two),
     _sensitive("erfinv lgamma digamma polygamma igamma igammac i0 polar sinc"),
     Rule("leaky_relu", formula=_leaky_relu),
-    Rule("rrelu_with_noise", formula=_rrelu),
+    Rule("rrelu_with_noise", formula=_rrelu, changes=lambda a: {"noise": a["training"]}),
     Rule("silu", formula=lambda a: a["self"] * a["self"].sigmoid(), tail=True),
     Rule("gelu", formula=_gelu, tail=True),
     Rule(

@@ -37,15 +37,40 @@ def _grouped_mm(a: Arguments) -> Tensor:
 
 
 RULES = [
-    Rule("mm bmm", Kind.MATMUL, product=True, grows=True),
-    Rule("addmm", formula=lambda a: _plus(a, a["mat1"] @ a["mat2"]), product=True, grows=True),
-    Rule("baddbmm", formula=lambda a: _plus(a, a["batch1"] @ a["batch2"]), product=True),
+    Rule("mm", Kind.MATMUL, axes=lambda *_: {"self": (0, None), "mat2": (None, 1)}, product=True, grows=True),
+    Rule(
+        "bmm",
+        Kind.MATMUL,
+        axes=lambda *_: {"self": (0, 1, None), "mat2": (0, None, 2)},
+        product=True,
+        grows=True,
+    ),
+    Rule(
+        "addmm",
+        formula=lambda a: _plus(a, a["mat1"] @ a["mat2"]),
+        axes=lambda *_: {"self": (0, 1), "mat1": (0, None), "mat2": (None, 1)},
+        product=True,
+        grows=True,
+    ),
+    Rule(
+        "baddbmm",
+        formula=lambda a: _plus(a, a["batch1"] @ a["batch2"]),
+        axes=lambda *_: {"self": (0, 1, 2), "batch1": (0, 1, None), "batch2": (0, None, 2)},
+        product=True,
+    ),
     Rule("addbmm", formula=lambda a: _plus(a, (a["batch1"] @ a["batch2"]).sum(0))),
     Rule("addmv", formula=lambda a: _plus(a, (a["mat"] @ a["vec"][:, None])[:, 0])),
     Rule("mv", formula=lambda a: (a["self"] @ a["vec"][:, None])[:, 0]),
     Rule("dot", formula=lambda a: (a["self"] * a["tensor"]).sum()),
     Rule("vdot", formula=lambda a: (a["self"].conj() * a["other"]).sum()),
     Rule("_grouped_mm", formula=_grouped_mm),
-    Rule("convolution _convolution conv_tbc _trilinear", Kind.LINEAR, product=True, convolution=True),
+    Rule(
+        "convolution",
+        Kind.LINEAR,
+        axes=lambda _, rank: {"input": (0, *[None] * (rank - 1))},
+        product=True,
+        convolution=True,
+    ),
+    Rule("_convolution conv_tbc _trilinear", Kind.LINEAR, product=True, convolution=True),
     Rule("convolution_backward", Kind.LINEAR, product=True, convolution=True, across_batch=True),
 ]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ulprit._aten.rules import Arguments, Rule
+from ulprit._aten.table.sums import across_dim
 
 
 def shifted(x: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
@@ -37,10 +38,10 @@ def _logaddexp(a: Arguments) -> Tensor:
 
 
 RULES = [
-    Rule("_softmax", formula=_softmax, softmax=True, absorbs=True, tail=True),
-    Rule("_safe_softmax", formula=_safe_softmax, softmax=True, absorbs=True, tail=True),
-    Rule("_log_softmax", formula=_log_softmax, softmax=True, logarithmic=True),
-    Rule("_softmax_backward_data _log_softmax_backward_data", tail=True),
+    Rule("_softmax", formula=_softmax, axes=across_dim, softmax=True, absorbs=True, tail=True),
+    Rule("_safe_softmax", formula=_safe_softmax, axes=across_dim, softmax=True, absorbs=True, tail=True),
+    Rule("_log_softmax", formula=_log_softmax, axes=across_dim, softmax=True, logarithmic=True),
+    Rule("_softmax_backward_data _log_softmax_backward_data", axes=across_dim, tail=True),
     Rule("logaddexp", formula=_logaddexp, absorbs=True),
     Rule("logsumexp logcumsumexp", absorbs=True),
 ]

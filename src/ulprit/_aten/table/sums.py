@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ulprit._aten.rules import Arguments, Kind, Rule
+from ulprit._aten.rules import Arguments, Axes, Kind, Rule
 
 _BY_REDUCTION = {
     "sum": Kind.LINEAR,
@@ -21,6 +21,12 @@ def _by_reduction(a: Arguments) -> Kind | None:
     return _BY_REDUCTION.get(reduction, Kind.OPAQUE) if isinstance(reduction, str) else None
 
 
+def across_dim(a: Arguments, rank: int) -> Axes:
+    """For an op that works along `dim`, and whose tensors all have the shape of its result."""
+    others = tuple(None if axis == a["dim"] % rank else axis for axis in range(rank))
+    return {name: others for name, value in a.items() if isinstance(value, Tensor)}
+
+
 def _nansum(a: Arguments) -> Tensor:
     return torch.where(a["self"].isnan(), 0, a["self"]).sum(a["dim"], keepdim=a["keepdim"])
 
@@ -29,8 +35,9 @@ RULES = [
     Rule("sum", Kind.SUM, reduces=True, grows=True),
     Rule("mean", Kind.SUM, reduces=True, mean=True),
     Rule("nansum", formula=_nansum, absorbs=True),
-    Rule("cumsum", Kind.SCAN, grows=True),
-    Rule("prod cumprod", Kind.PRODUCT, grows=True),
+    Rule("cumsum", Kind.SCAN, axes=across_dim, grows=True),
+    Rule("prod", Kind.PRODUCT, shy_argument=0, grows=True),
+    Rule("cumprod", Kind.PRODUCT, grows=True),
     Rule("index_add scatter_add", Kind.LINEAR, across_batch=True),
     Rule("scatter", Kind.MOVE, refine=_by_reduction),
     Rule("scatter_reduce", refine=_by_reduction, across_batch=True),
