@@ -71,7 +71,7 @@ def measure(rows, stages):
     before, start = peak_kib(), time.perf_counter()
     budget = ulprit.budget(rms_norm, args)
     for stage in range(stages):
-        budget._stage(stage)
+        budget._oracle.basis.as_written.stage(stage)
     assert budget.judge(rms_norm_fused(*args)).ok
     peak = peak_kib() - before
     print(f"{time.perf_counter() - start:.2f} s, {peak / 1024:.0f} MiB")

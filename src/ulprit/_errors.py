@@ -11,3 +11,7 @@ class UnsupportedTypeError(UsageError, TypeError):
 
 class DeclinedError(Exception):
     """Raised by a kernel's wrapper for an input that the kernel does not claim to take."""
+
+
+class UnfollowableError(Exception):
+    """The exact value of the reference cannot be known. The message completes "The reference"."""

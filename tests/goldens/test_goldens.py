@@ -78,7 +78,7 @@ def test_a_file_of_format_version_1_is_still_read():
 
 def test_a_golden_holds_under_another_instruction_set(tmp_path):
     script = (
-        "import sys, pathlib, torch, test_goldens as t;"
+        "import sys, pathlib, torch, goldens.test_goldens as t;"
         "x = torch.linspace(-3, 5, 4096).reshape(8, 512).sin();"
         "f = lambda x: torch.nn.functional.layer_norm(x, (512,)).softmax(-1);"
         "print(t.subject(f, (x,)).store(pathlib.Path(sys.argv[1])))"

@@ -7,10 +7,10 @@ import pytest
 # Loaded now: pytester unloads what a run imports, and PyTorch's modules cannot be imported twice.
 import torch._dynamo  # noqa: F401
 
-import ulprit._check
 import ulprit._html
 import ulprit._plugin.judge
-import ulprit._stress
+import ulprit._stress  # noqa: F401
+from ulprit._check import Standard
 
 OP = """
 import torch, ulprit
@@ -157,10 +157,8 @@ def test_a_dead_xdist_worker_is_not_a_pass(run):
 
 def test_providers_share_one_budget_for_each_size(run, monkeypatch):
     made = []
-    budget = ulprit._check.budget
-    monkeypatch.setattr(
-        ulprit._check, "budget", lambda *args, **kwargs: made.append(1) or budget(*args, **kwargs)
-    )
+    oracle = Standard.oracle
+    monkeypatch.setattr(Standard, "oracle", lambda *args: made.append(1) or oracle(*args))
     result = run(OP + UNSUPPORTED)
     assert result.suite["cases"][1]["inputs"] == ["rows=8, n=256", "rows=9, n=257", "rows=1, n=256"]
     assert len(made) == 2 * 3

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ulprit import _check
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import each, substitute
 from ulprit._aten.sites import CallSite, SourceLine
@@ -18,6 +17,7 @@ from ulprit._audit.results import Example
 from ulprit._audit.scans import Screening
 from ulprit._audit.step import Execution, format_of
 from ulprit._budget import Budget
+from ulprit._check import Standard
 from ulprit._contract import Contract
 from ulprit._results.report import Report
 from ulprit._results.verdict import Cause, Verdict
@@ -89,6 +89,7 @@ class _Trial(NamedTuple):
     function: Callable[..., Tensor]
     tensors: list[Tensor]
     budget: Budget
+    diagnose: Callable[[], Report]
     report: Report
 
 
@@ -109,8 +110,16 @@ def _try(part: Execution, number: int, contract: Contract) -> _Trial:
 
         return part.results({name: substitute(replace, v) for name, v in part.arguments.items()})[number]
 
-    budget = _check.budget(function, tensors, contract=contract)
-    return _Trial(function, tensors, budget, budget.judge(part.outputs[number].detach()))
+    standard = Standard.of(function, (tuple(tensors), {}), contract=contract)
+    oracle = standard.oracle((tuple(tensors), {}))
+    budget = Budget(oracle)
+    return _Trial(
+        function,
+        tensors,
+        budget,
+        lambda: standard.check(function, oracle),
+        budget.judge(part.outputs[number].detach()),
+    )
 
 
 @dataclass
@@ -222,13 +231,11 @@ def _diagnose(part: Execution, number: int, trial: _Trial) -> tuple[Cause | None
         cured = "The same op in float32, rounded once, is within it."
         if sums or part.size > _DIAGNOSIS_LIMIT:
             return cause, f"{summary} {cured}", fix
-        found = _check.check_against(trial.function, trial.budget).diagnoses
+        found = trial.diagnose().diagnoses
         # What float32 cures is a matter of precision or range, whatever else the errors resemble.
         found = tuple(d for d in found if not d.cause.startswith("wrong"))
         return (found[0].cause if found else cause), f"{summary} {cured}", fix
-    if part.size <= _DIAGNOSIS_LIMIT and (
-        found := _check.check_against(trial.function, trial.budget).diagnoses
-    ):
+    if part.size <= _DIAGNOSIS_LIMIT and (found := trial.diagnose().diagnoses):
         return found[0].cause, f"{summary} Evidence: {found[0].evidence}", fix
     return None, summary, fix
 

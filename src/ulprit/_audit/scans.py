@@ -11,7 +11,7 @@ from torch import Tensor
 from ulprit import _native, formats
 from ulprit._aten.ops import Kind
 from ulprit._audit.step import Execution, format_of
-from ulprit._error_model.survey import NEAR_BOTTOM
+from ulprit._contract import NEAR_BOTTOM
 from ulprit._values import arrays
 from ulprit.formats import Format
 

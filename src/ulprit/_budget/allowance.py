@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulprit import _native
-from ulprit._contract import Contract
-from ulprit._error_model.survey import NEAR_BOTTOM
+from ulprit._contract import NEAR_BOTTOM, Contract
 from ulprit._values import arrays
 from ulprit._values.arrays import Array
 from ulprit.formats import Format
@@ -30,6 +29,8 @@ DEVIATIONS = 6.0
 _ULPS, _STRICT_ULPS = 1.5, 0.5
 # Keeps one flipped decision from ruling the mean and the root mean square.
 _CLIP = 2 * SIGMAS
+# Beyond any finite error of a narrow format, and with a square that float64 can add up.
+_FAR = 1e120
 # A narrow result is computed in float32 first, and so is rounded twice.
 _DOUBLE_ROUNDING = 2.0**-23
 
@@ -135,6 +136,10 @@ class Allowance:
     def measure(self, got: Array) -> Measure:
         return self._judge(got, _CLIP)
 
+    def unclipped(self, got: Array) -> Measure:
+        """For people: the figures grow with the error, however large."""
+        return self._judge(got, _FAR)
+
     def detail(self, got: Array) -> tuple[Floats, Floats]:
         """Each element's error over its allowance, and the allowance."""
         ratios, allowed = np.empty_like(self.truth), np.empty_like(self.truth)
@@ -147,6 +152,15 @@ class Allowance:
         )
         truth, sigma = np.ascontiguousarray(self.truth[index]), np.ascontiguousarray(self.sigma[index])
         return Allowance(self.format, self.contract, truth, sigma, self.noisy, 0, other, whole)
+
+    def no_finer_than(self, format: Format) -> "Allowance":
+        """For an output in another dtype than the reference's: the coarser of the two is rounded to last."""
+        coarser = (
+            format.is_float
+            and not (self.discrete or format.packed)
+            and format.precision < self.format.precision
+        )
+        return replace(self, format=format) if coarser else self
 
     def widened(self, factor: float) -> "Allowance":
         return replace(self, sigma=self.sigma * factor)

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 
 from ulprit._budget.allowance import Allowance, Floats
+from ulprit._budget.doubts import Doubt, DoubtKind
 from ulprit._budget.estimate import flat
 from ulprit._error_model.program import Program, exactly
+from ulprit._tape import backend
 from ulprit._tape.nodes import UnfollowableError, is_real
 
 # Float64's own rounding is 2^-29 of float32's, so a truth this far inside its standard error is zero.
@@ -33,10 +35,11 @@ def _constant_passes(allowance: Allowance) -> bool:
 
 def zero_on_any_input(program: Program, allowances: list[Allowance]) -> bool:
     """Whether the answer is zero by the mathematics, as x - x is, and not through the choice of inputs."""
-    generator = torch.Generator().manual_seed(0)
+    generator = backend.generator(0)
     slots = dict.fromkeys(ref.slot for ref in program.arguments.values() if is_real(ref.slot.dtype))
     changed = {
-        slot: torch.randn(slot.size, dtype=torch.float64, generator=generator, device="cpu") for slot in slots
+        slot: torch.randn(slot.size, dtype=torch.float64, generator=generator, device=backend.device())
+        for slot in slots
     }
     try:
         results = program.replay(exactly, changed)
@@ -46,7 +49,7 @@ def zero_on_any_input(program: Program, allowances: list[Allowance]) -> bool:
     return all((np.abs(flat(r, a.format)) < 2.0**-36).all() for r, a in zip(results, allowances, strict=True))
 
 
-def blind_spots(allowances: list[Allowance], always_zero: Callable[[], bool]) -> list[str | None]:
+def blind_spots(allowances: list[Allowance], always_zero: Callable[[], bool]) -> list[Doubt | None]:
     """For each output, why a pass would prove nothing, or None."""
     reasons: list[str | None] = []
     weak: list[str | None] = []
@@ -68,5 +71,5 @@ def blind_spots(allowances: list[Allowance], always_zero: Callable[[], bool]) ->
         weak.append(weakness)
     # One dull output among others that tell something, such as a gradient of zero, spoils nothing.
     if all(weak) and not (any(len(a.truth) for a in allowances) and always_zero()):
-        return weak
-    return reasons
+        reasons = weak
+    return [Doubt(DoubtKind.BLIND, reason) if reason else None for reason in reasons]

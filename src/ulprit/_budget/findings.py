@@ -2,13 +2,16 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 
+from ulprit._budget import doubts
 from ulprit._budget.allowance import Allowance, Floats, Measure, as_bits
 from ulprit._budget.expected import Expected
+from ulprit._budget.oracle import Assessment
 from ulprit._results.report import Element, Output
-from ulprit._results.verdict import Verdict
+from ulprit._results.verdict import Level, Verdict
 from ulprit._values.arrays import Array
 
 _TILES = (32, 64)
@@ -27,7 +30,7 @@ def _worst(expected: Expected, allowance: Allowance, got: Array, at: int) -> Ele
     )
 
 
-def _heat_map(ratios: Floats, shape: tuple[int, ...]) -> tuple[tuple[float, ...], ...]:
+def heat_map(ratios: Floats, shape: tuple[int, ...]) -> tuple[tuple[float, ...], ...]:
     tiles = ratios.reshape(-1, (shape or (1,))[-1])
     for axis, most in enumerate(_TILES):
         length = tiles.shape[axis]
@@ -66,23 +69,40 @@ def _reasons(allowance: Allowance, measure: Measure) -> tuple[str, ...]:
     return tuple(reasons)
 
 
-def describe(
-    expected: Expected, allowance: Allowance, got: Array, measure: Measure, pictures: bool
-) -> Output:
-    passed = allowance.admits(measure)
-    drawn = pictures and not passed
-    resolution = allowance.resolution
-    return Output(
+def headline(verdict: Verdict, level: Level | None) -> str:
+    """What goes before the names of the outputs."""
+    if verdict == Verdict.ROUNDING:
+        return (
+            "within the budget of working precision in" if level == Level.WORKING else "within the budget in"
+        )
+    return "outside the budget in" if verdict == Verdict.BUG else "cannot judge"
+
+
+def describe(found: Assessment, pictures: bool) -> Output:
+    expected, allowance, got, measure = found.expected, found.allowance, found.got, found.measure
+    doubt = (found.doubt.text,) if found.doubt else ()
+    output = Output(
         name=expected.name,
         dtype=expected.dtype or "",
         shape=expected.shape,
-        verdict=Verdict.ROUNDING if passed else Verdict.BUG,
-        reasons=() if passed else _reasons(allowance, measure),
+        verdict=found.verdict,
+        reasons=doubt,
+    )
+    if found.doubt == doubts.FLOAT64:
+        return output
+    failed, resolution = found.level is None, found.resolution
+    whole = allowance.unclipped(got) if failed else measure
+    return replace(
+        output,
+        level=found.level if found.doubt is None else None,
+        reasons=(*doubt, *_reasons(allowance, measure)) if failed else doubt,
         outside=measure.outside,
         worst=_worst(expected, allowance, got, measure.worst_at) if measure.worst_at >= 0 else None,
-        rms=measure.rms,
-        bias=measure.bias,
+        rms=whole.rms,
+        bias=whole.bias,
         resolution=resolution if resolution is not None and math.isfinite(resolution) else None,
-        heat_map=_heat_map(allowance.detail(got)[0], expected.flat_shape) if drawn else (),
-        ulp_histogram=_ulp_histogram(allowance, got) if drawn else (),
+        reference_verdict=found.own_run.verdict,
+        reference_outside=found.own_run.outside,
+        heat_map=heat_map(allowance.detail(got)[0], expected.flat_shape) if pictures and failed else (),
+        ulp_histogram=_ulp_histogram(allowance, got) if pictures and failed else (),
     )

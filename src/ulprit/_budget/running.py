@@ -1,4 +1,4 @@
-"""Runs a kernel on copies of a budget's arguments."""
+"""Runs a kernel on copies of an oracle's arguments."""
 
 import contextlib
 import inspect
@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from ulprit._budget.budget import Budget, Judgement
-from ulprit._error_model.program import keeping_random_state, same_bits
-from ulprit._results.report import Report
-from ulprit._results.verdict import Verdict
+from ulprit._budget.derivation import program_of
+from ulprit._budget.judging import Judgement, judge
+from ulprit._budget.oracle import Oracle
+from ulprit._runtime.seeding import keeping_random_state
 from ulprit._values import arrays, trees
-from ulprit._values.calls import Call, Inputs, arrays_of
+from ulprit._values.arrays import same_bits
+from ulprit._values.calls import Call, arrays_of
+from ulprit._values.copies import Inputs
 
 
 @contextlib.contextmanager
@@ -37,20 +39,19 @@ def call_kernel(kernel: Callable[..., Any], call: Call) -> Any:
 
 
 def run_kernel(
-    kernel: Callable[..., Any], budget: Budget, pictures: bool = True, inputs: Inputs | None = None
+    kernel: Callable[..., Any], oracle: Oracle, pictures: bool = True, inputs: Inputs | None = None
 ) -> Judgement:
-    """`inputs` are for a restored budget, which has none of its own."""
+    """`inputs` are for an oracle that was read from a file, which has none of its own."""
     if inputs is None:
-        assert budget._program is not None
-        inputs = budget._program.inputs
+        program = program_of(oracle)
+        assert program is not None
+        inputs = program.inputs
     call = inputs.for_kernel()
     output, after = call_kernel(kernel, call), arrays_of(call)
-    allowed = {item.name for item in budget._expected}
-    for name, before in arrays_of(inputs.call).items():
-        if arrays.is_jax(before):
-            # It cannot be changed, but may have been donated.
-            continue
-        if name not in allowed and not same_bits(after.get(name, 0), before):
-            summary = f"the kernel changes {name}, which the reference leaves alone"
-            return Judgement(Report(verdict=Verdict.BUG, summary=summary), [], [])
-    return budget._judge(output, after, pictures)
+    changed = {
+        name: not same_bits(after[name], before)
+        for name, before in arrays_of(inputs.call).items()
+        # A JAX array cannot be changed, but may have been donated.
+        if name in after and not arrays.is_jax(before)
+    }
+    return judge(oracle, output, after, changed, pictures)

@@ -1,10 +1,9 @@
 """What `compare` gives back."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ulprit._compare import text
-from ulprit._results import plain
+from ulprit._results.base import Result
 
 Value = int | float | tuple[float, float]
 
@@ -58,7 +57,7 @@ class Failure:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Comparison:
+class Comparison(Result):
     """The result of `compare`, over all leaves. `str(comparison)` is the message for people."""
 
     size: int
@@ -76,6 +75,8 @@ class Comparison:
     failures: tuple[Failure, ...] = ()
     _message: str | None = None
 
+    _DERIVED = ("ok",)
+
     @property
     def ok(self) -> bool:
         return not self.failures
@@ -87,11 +88,5 @@ class Comparison:
     def __str__(self) -> str:
         return text.render(self) if self._message is None else self._message
 
-    def __repr__(self) -> str:
-        return f"<Comparison {text.render(self).splitlines()[0]}>"
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, **plain.to_plain(self)}
-
-    def to_json(self) -> str:
-        return plain.to_json(self.to_dict())
+    def _headline(self) -> str:
+        return text.render(self).splitlines()[0]

@@ -1,12 +1,14 @@
 """Walks two nested containers side by side."""
 
-import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ulprit._compare import leaves
 from ulprit._compare.values import Options, Outcome, differs
 from ulprit._errors import UnsupportedTypeError, UsageError
+from ulprit._results import text
+from ulprit._values import trees
+from ulprit._values.trees import Form
 
 _Children = Iterable[tuple[str, object, object]]
 _KEYS_SHOWN = 8
@@ -48,7 +50,7 @@ class _Walk:
         if children is None:
             raise UnsupportedTypeError(
                 f"Cannot compare {type(actual).__name__} with {type(expected).__name__}{at}. Both must be "
-                "PyTorch, NumPy or JAX arrays or numbers, or both sequences, mappings or dataclasses of them."
+                "PyTorch, NumPy or JAX arrays or numbers, or both sequences, mappings or objects of them."
             )
         both = {(0, id(actual)), (1, id(expected))}
         if both & self.entered:
@@ -60,22 +62,20 @@ class _Walk:
 
     def _children(self, actual: Any, expected: Any, path: str) -> _Children | None:
         """What both hold is compared even where they also differ, so that one run shows every fault."""
-        if isinstance(actual, Mapping) and isinstance(expected, Mapping):
-            keys = self._shared("keys", actual, expected, path)
-            return ((f"[{key!r}]", actual[key], expected[key]) for key in keys)
-        if _is_dataclass(actual) and _is_dataclass(expected):
+        ours, theirs = (trees.opened(list(v) if isinstance(v, trees.RUNS) else v) for v in (actual, expected))
+        if ours is None or theirs is None or ours.form is not theirs.form:
+            return None
+        one, other = ours.items, theirs.items
+        if ours.form is Form.MAPPING:
+            return ((f"[{key!r}]", one[key], other[key]) for key in self._shared("keys", one, other, path))
+        if ours.form is Form.RECORD:
             if not (isinstance(actual, type(expected)) or isinstance(expected, type(actual))):
                 self.found.append(differs(path, "classes", type(actual).__name__, type(expected).__name__))
-            ours, theirs = _fields(actual), _fields(expected)
-            return (
-                (f".{name}", ours[name], theirs[name]) for name in self._shared("fields", ours, theirs, path)
-            )
-        if _is_sequence(actual) and _is_sequence(expected):
-            if len(actual) != len(expected):
-                self.misaligned = True
-                self.found.append(differs(path, "lengths", len(actual), len(expected)))
-            return ((f"[{i}]", *pair) for i, pair in enumerate(zip(actual, expected, strict=False)))
-        return None
+            return ((f".{name}", one[name], other[name]) for name in self._shared("fields", one, other, path))
+        if len(one) != len(other):
+            self.misaligned = True
+            self.found.append(differs(path, "lengths", len(one), len(other)))
+        return ((f"[{i}]", one[i], other[i]) for i in range(min(len(one), len(other))))
 
     def _shared(
         self, kind: str, actual: Mapping[Any, Any], expected: Mapping[Any, Any], path: str
@@ -85,25 +85,9 @@ class _Walk:
         if extra or missing:
             self.misaligned = True
             parts = [
-                f"{verb} {_listed(keys)}" for verb, keys in (("lacks", missing), ("adds", extra)) if keys
+                f"{verb} {text.listed([*map(repr, keys)], _KEYS_SHOWN)}"
+                for verb, keys in (("lacks", missing), ("adds", extra))
+                if keys
             ]
             self.found.append(Outcome.problem(path, f"the {kind} differ: actual {' and '.join(parts)}"))
         return [key for key in expected if key in actual]
-
-
-def _listed(keys: list[object]) -> str:
-    more = f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else ""
-    return ", ".join(map(repr, keys[:_KEYS_SHOWN])) + more
-
-
-def _is_sequence(value: object) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str)
-
-
-def _is_dataclass(value: object) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
-
-
-def _fields(value: Any) -> dict[str, object]:
-    names = [field.name for field in dataclasses.fields(value)]
-    return {name: getattr(value, name) for name in names if hasattr(value, name)}

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit._budget import Budget
 from ulprit._budget.allowance import Floats, as_bits
-from ulprit._budget.budget import Judgement
+from ulprit._budget.derivation import derive, program_of
 from ulprit._budget.estimate import flat
 from ulprit._budget.expected import pair_outputs
+from ulprit._budget.oracle import Assessment, Oracle
 from ulprit._budget.running import call_kernel, run_kernel
-from ulprit._error_model.program import Program
 from ulprit._results.verdict import Verdict
 from ulprit._tape.machine import Policy
 from ulprit._tape.nodes import UnfollowableError
 from ulprit._values import editing
 from ulprit._values.arrays import Array
-from ulprit._values.calls import Call, Inputs, arrays_of
+from ulprit._values.calls import Call, arrays_of
+from ulprit._values.copies import Inputs
 
 Mask = NDArray[np.bool_]
 # Replays may compute this many elements in all (a few seconds), but no case gets fewer than this many.
@@ -41,21 +41,16 @@ class Fit(NamedTuple):
 class Case:
     """The first output that is outside its budget. All its arrays are flat."""
 
-    def __init__(
-        self, kernel: Callable[..., Any], budget: Budget, judgement: Judgement, index: int | None = None
-    ) -> None:
-        assert budget._program is not None
-        self.kernel, self.budget, self.program, self.report = (
-            kernel,
-            budget,
-            budget._program,
-            judgement.report,
+    def __init__(self, kernel: Callable[..., Any], oracle: Oracle, assessment: Assessment) -> None:
+        program = program_of(oracle)
+        assert program is not None
+        self.kernel, self.oracle, self.program, self.assessment = kernel, oracle, program, assessment
+        self.index, self.expected, self.allowance = (
+            assessment.index,
+            assessment.expected,
+            assessment.allowance,
         )
-        verdicts = [output.verdict for output in self.report.outputs]
-        self.index = verdicts.index(Verdict.BUG) if index is None else index
-        self.expected = budget._numeric[self.index]
-        self.allowance = judgement.allowances[self.index]
-        self.got, self.truth = judgement.gots[self.index].values().reshape(-1), self.allowance.truth
+        self.got, self.truth = assessment.got.values().reshape(-1), self.allowance.truth
         self.ratios, self.allowed = self.allowance.detail(as_bits(self.got))
         self.bad: Mask = self.ratios > 1
         self.call: Call = self.program.inputs.call
@@ -65,7 +60,7 @@ class Case:
 
     @property
     def passes(self) -> bool:
-        return self.report.outputs[self.index].verdict == Verdict.ROUNDING
+        return self.assessment.verdict == Verdict.ROUNDING
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -122,20 +117,17 @@ class Case:
     def edit(self, change: Callable[[Floats], Floats], names: list[str] | None = None) -> Call:
         return editing.edited(self.call, change, names)
 
-    def _program_on(self, call: Call, **contract: Any) -> Program:
-        return Program(
-            self.program._reference, Inputs(*call), dataclasses.replace(self.program.contract, **contract), 0
-        )
-
     def rerun(self, call: Call, **contract: Any) -> "Case | None":
         """The whole check on other arguments or under a wider contract; None where either side refuses."""
         try:
-            budget = Budget._derive(self._program_on(call, **contract))
-            judgement = run_kernel(self.kernel, budget, pictures=False)
+            oracle = derive(self.program.on(call, **contract), self.oracle.conventions)
+            found = run_kernel(self.kernel, oracle, pictures=False).assessments
         except Exception:
             return None
-        same = judgement.gots and len(judgement.allowances[self.index].truth) == len(self.truth)
-        return Case(self.kernel, budget, judgement, self.index) if same else None
+        same = (
+            one for one in found if one.index == self.index and len(one.allowance.truth) == len(self.truth)
+        )
+        return next((Case(self.kernel, oracle, one) for one in same), None)
 
     @cached_property
     def repeatable(self) -> bool:
@@ -145,9 +137,9 @@ class Case:
     def outputs_on(self, call: Call) -> tuple[Floats, Floats] | None:
         """The kernel's output and the truth on other arguments, without the cost of a budget."""
         try:
-            truth = flat(self._program_on(call).truth[self.index], self.allowance.format)
+            truth = flat(self.program.on(call).truth[self.index], self.allowance.format)
             copy = Inputs(*call).for_kernel()
-            output, expected = call_kernel(self.kernel, copy), self.budget._expected
+            output, expected = call_kernel(self.kernel, copy), self.oracle.basis.expected
             values = dict(
                 zip([e.name for e in expected], pair_outputs(expected, output), strict=False)
             ) | arrays_of(copy)

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ulprit._budget import Budget
-from ulprit._budget.budget import Judgement
+from ulprit._budget.derivation import program_of
+from ulprit._budget.judging import Judgement, place
+from ulprit._budget.oracle import Oracle
 from ulprit._diagnosis import accumulator, formula, placement, precision, ranges
 from ulprit._diagnosis.case import Case
 from ulprit._diagnosis.hypotheses import Contest
 from ulprit._results.report import Diagnosis, Report
-from ulprit._results.verdict import Cause, Verdict
+from ulprit._results.verdict import Cause
 
 
 def _predicted(case: Case, contest: Contest) -> list[Diagnosis]:
@@ -66,14 +67,14 @@ def _causes(case: Case) -> list[Diagnosis]:
     return [found] if found else [formula.other_formula()] if smooth else []
 
 
-def diagnosed(kernel: Callable[..., Any], budget: Budget, judgement: Judgement) -> Report:
+def diagnosed(kernel: Callable[..., Any], oracle: Oracle, judgement: Judgement) -> Report:
     """The judgement's report, with causes if it is a bug. Any other report costs nothing."""
     report = judgement.report
-    if report.verdict != Verdict.BUG or not judgement.gots or budget._program is None:
+    if not judgement.wrong_numbers or program_of(oracle) is None:
         return report
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
-        case = Case(kernel, budget, judgement)
+        case = Case(kernel, oracle, judgement.wrong_numbers[0])
         found = _causes(case)
         if not case.repeatable:
             note = (
@@ -91,6 +92,5 @@ def with_causes(report: Report, found: list[Diagnosis]) -> Report:
         best.setdefault(diagnosis.cause, diagnosis)
     if not best:
         return report
-    _, joint, place = report.summary.partition(" in ")
-    summary = found[0].cause.replace("-", " ") + joint + place
+    summary = f"{found[0].cause.replace('-', ' ')} in {place(report)}"
     return dataclasses.replace(report, summary=summary, diagnoses=tuple(best.values()))

@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from ulprit import formats
-from ulprit._budget import Budget
 from ulprit._budget.allowance import SIGMAS, Floats, as_bits
-from ulprit._check import budget
+from ulprit._budget.oracle import Oracle
+from ulprit._check import Standard
 from ulprit._diff import noise
 from ulprit._drift.expressions import Expression
 from ulprit._results.verdict import Verdict
@@ -91,11 +91,11 @@ def _rounded_again(tensor: Tensor) -> Tensor:
 
 
 class Yardstick:
-    def __init__(self, derived: Budget, double: bool) -> None:
+    def __init__(self, derived: Oracle, double: bool) -> None:
         self._budget = derived
         self.double = double
         """Whether all of its arithmetic is in float64."""
-        self.truths = [allowance.truth for allowance in derived._stages[0]]
+        self.truths = [allowance.truth for allowance in derived.basis.as_written.first]
 
     @classmethod
     def of(
@@ -108,24 +108,24 @@ class Yardstick:
 
         try:
             with warnings.catch_warnings(action="ignore"):
-                derived = budget(function, tensors)
+                derived = Standard.of(function, (tuple(tensors), {})).oracle((tuple(tensors), {}))
         except Exception:
             return None
-        if derived._obstacle is not None:
+        if derived.basis.obstacle is not None:
             return None
-        if [item.shape for item in derived._numeric] != [value.shape for value in expression.results]:
+        if [item.shape for item in derived.numeric] != [value.shape for value in expression.results]:
             return None
         made = [value for step in expression.ordered for value in step.outputs] + expression.results
         return cls(derived, all(v.dtype in ("float64", "complex128") for v in made if v.is_float))
 
     def _truth_bits(self) -> list[Array]:
-        return [as_bits(a.nearest(a.truth)) for a in self._budget._stages[0]]
+        return [as_bits(a.nearest(a.truth)) for a in self._budget.basis.as_written.first]
 
     def sigma(self, index: int) -> Floats:
-        return self._budget._stages[-1][index].sigma * (_TO_FLOAT64 if self.double else 1.0)
+        return self._budget.basis.as_written.latest[index].sigma * (_TO_FLOAT64 if self.double else 1.0)
 
     def allowed(self, index: int) -> Floats:
-        allowance = self._budget._stages[-1][index]
+        allowance = self._budget.basis.as_written.latest[index]
         if allowance.format != _FLOAT64:
             return allowance.detail(as_bits(allowance.truth))[1]
         floor = _float64_floor(allowance.truth)
@@ -135,9 +135,8 @@ class Yardstick:
         )
 
     def verdict(self, index: int, got: Array) -> Verdict:
-        assert self._budget._program is not None
-        estimate = bool(self._budget._program.opaque)
-        if self._budget._stages[0][index].format == _FLOAT64:
+        estimate = bool(self._budget.basis.estimated_ops)
+        if self._budget.basis.as_written.first[index].format == _FLOAT64:
             with np.errstate(all="ignore"):
                 gap, allowed = np.abs(distance(self.truths[index], flat(got))), self.allowed(index)
                 ratios = np.nan_to_num(np.where((gap == 0) | np.isinf(allowed), 0, gap / allowed), nan=np.inf)
@@ -147,10 +146,10 @@ class Yardstick:
             gots = self._truth_bits()
             gots[index] = got._replace(bits=np.ascontiguousarray(got.bits))
             try:
-                allowances, measures = self._budget._settle(gots)
+                found = self._budget.basis.as_written.settle(gots)[index]
             except UnfollowableError:
                 return Verdict.INCONCLUSIVE
-            passed, worst = allowances[index].admits(measures[index]), measures[index].worst
+            passed, worst = found.admitted, found.measure.worst
         if passed:
             return Verdict.ROUNDING
         return Verdict.INCONCLUSIVE if estimate and worst < _GROSS else Verdict.BUG

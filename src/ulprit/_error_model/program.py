@@ -1,11 +1,11 @@
 """A reference on given inputs: its own run, its exact value, and as many noisy runs as are asked for."""
 
-import contextlib
+import dataclasses
 import math
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,51 +13,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ulprit._aten import ops
 from ulprit._aten.schemas import Arguments, each
 from ulprit._contract import Contract
 from ulprit._error_model import ambiguity
 from ulprit._error_model.noise import Noise
 from ulprit._error_model.survey import Survey, decides_path, is_quantizer
-from ulprit._tape import rounding
+from ulprit._errors import UsageError
+from ulprit._runtime.seeding import keeping_random_state
+from ulprit._tape import backend, rounding
 from ulprit._tape.machine import Machine, Policy, ShapeChangedError
 from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, prune, wide
 from ulprit._tape.record import Recorder
 from ulprit._tape.storages import raw
 from ulprit._values import arrays, trees
-from ulprit._values.calls import Inputs, arrays_of
-
-
-@contextlib.contextmanager
-def on_host() -> Iterator[None]:
-    """Sets aside the caller's grad mode, inference mode and default device."""
-    elsewhere = torch.get_default_device().type != "cpu"
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.device("cpu") if elsewhere else contextlib.nullcontext(),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def keeping_random_state(values: list[Any]) -> Iterator[None]:
-    """Puts back PyTorch's, NumPy's and Python's generators, and those among `values`."""
-    devices = {v.device for v in values if isinstance(v, Tensor) and not v.is_cpu}
-    states = [(torch.get_device_module(d), d, torch.get_device_module(d).get_rng_state(d)) for d in devices]
-    generators = [
-        (g, g.get_state()) for g in (torch.default_generator, *values) if isinstance(g, torch.Generator)
-    ]
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    try:
-        yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
-        for generator, state in generators:
-            generator.set_state(state)
-        for module, device, state in states:
-            module.set_rng_state(state, device)
+from ulprit._values.calls import Call, arrays_of
+from ulprit._values.copies import Inputs
 
 
 def _host_random_state() -> bytes:
@@ -117,9 +87,17 @@ def as_written(node: Node, arguments: Arguments) -> list[Tensor]:
 class Program:
     """If the reference cannot be followed, `obstacle` says why, and only `results` is of use."""
 
-    def __init__(self, reference: Callable[..., Any], inputs: Inputs, contract: Contract, seed: int) -> None:
-        self.inputs, self.contract = inputs, contract
-        self._reference, self._seed = reference, seed
+    def __init__(
+        self,
+        reference: Callable[..., Any],
+        inputs: Inputs,
+        contract: Contract,
+        seed: int,
+        is_scratch: Callable[[str], bool] = lambda _: False,
+    ) -> None:
+        """`is_scratch` says, by its label, whether changes to an argument are no results."""
+        self.reference, self.inputs, self.contract = reference, inputs, contract
+        self._seed, self._is_scratch = seed, is_scratch
         self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._first = self._record_first()
         self.results, self.arguments = self._first.results, self._first.arguments
@@ -136,6 +114,26 @@ class Program:
                 self._refuse_ambiguity()
             except UnfollowableError as error:
                 self.obstacle = str(error)
+
+    def on(self, call: Call, **contract: Any) -> "Program":
+        """The same reference on other arguments, or under a changed contract."""
+        changed = dataclasses.replace(self.contract, **contract)
+        return Program(self.reference, Inputs(*call), changed, 0, self._is_scratch)
+
+    def _call_reference(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self.reference(*args, **kwargs)
+        except (AttributeError, TypeError) as error:
+            foreign = any(not isinstance(array, Tensor) for array in arrays_of(self.inputs.call).values())
+            missing = (
+                getattr(error, "name", None) if isinstance(getattr(error, "obj", None), Tensor) else None
+            )
+            if not (foreign or hasattr(np.ndarray, missing or "")):
+                raise
+            raise UsageError(
+                f"The reference raises {error!r}. References are PyTorch code, and get PyTorch tensors also "
+                "where the arguments are NumPy or JAX arrays. Only the kernel can be NumPy or JAX code."
+            ) from error
 
     def _record_first(self) -> _Recording:
         loaded = "torch._dynamo" in sys.modules
@@ -165,7 +163,7 @@ class Program:
                 on_device = any(not tensor.is_cpu for tensor in tensors.values())
                 with keeping_random_state(values), recorder.recording(on_device):
                     before = _host_random_state()
-                    output = self._reference(*args, **kwargs)
+                    output = self._call_reference(args, kwargs)
                     drew = _host_random_state() != before
                 results = [
                     _result(recorder, arguments, trees.label("output", path), path, value)
@@ -174,10 +172,11 @@ class Program:
                 results += [
                     _result(recorder, arguments, name, None, tensor)
                     for name, tensor in tensors.items()
-                    if (
+                    if not self._is_scratch(name)
+                    and (
                         storages.changed(tensor)
                         if recorder.obstacle is None
-                        else not same_bits(tensor, originals[name])
+                        else not arrays.same_bits(tensor, originals[name])
                     )
                 ]
             finally:
@@ -211,7 +210,7 @@ class Program:
                     self._known |= {slot: machine.memory[slot] for slot in steady}
 
         try:
-            with on_host():
+            with backend.replaying():
                 machine.run(self.nodes, self._first.refs, keep_what_runs_share)
                 self.truth = self._first.read(machine)
         except ShapeChangedError:
@@ -225,7 +224,7 @@ class Program:
         self._known |= {slot: machine.memory[slot] for slot in steady}
 
     def _refuse_ambiguity(self) -> None:
-        node = next((node for node in self.nodes if node.name in ops.AMBIGUOUS), None)
+        node = next((node for node in self.nodes if node.rule.ambiguous), None)
         if node is None:
             return
         for period in (1, 2):
@@ -245,7 +244,7 @@ class Program:
             ) from error
         if recording.recorder.obstacle is not None:
             raise UnfollowableError(recording.recorder.obstacle)
-        with on_host():
+        with backend.replaying():
             values = recording.read(machine)
         expected = [r.source.shape for r in self.results if r.source is not None]
         if [value.shape for value in values] != expected:
@@ -281,7 +280,7 @@ class Program:
             return self._run_live(Noise(self._survey, seed, set(), self._new_survey(None)))[1]
         noise = Noise(self._survey, seed, {ref.slot for ref in self._first.refs})
         machine = Machine(noise, self._known, self._survey.needs_arguments)
-        with on_host():
+        with backend.replaying():
             machine.run(self._varying, self._first.refs)
             for node, ref, value in noise.unrounded:
                 del machine.memory[ref.slot]
@@ -294,7 +293,7 @@ class Program:
             return self._run_live(policy)[1]
         machine = Machine(policy, changed)
         try:
-            with on_host():
+            with backend.replaying():
                 machine.run(self.nodes, self._first.refs)
                 return self._first.read(machine)
         except ShapeChangedError:
@@ -319,11 +318,6 @@ class Program:
         return None
 
 
-def same_bits(a: Any, b: Any) -> bool:
-    first, second = arrays.as_array(a), arrays.as_array(b)
-    return first.format == second.format and np.array_equal(first.bits, second.bits)
-
-
 def _result(
     recorder: Recorder, given: dict[str, Ref], name: str, path: trees.Path | None, value: Any
 ) -> Result:
@@ -342,11 +336,11 @@ def _result(
                 value.detach().clone() if recorder.storages.is_outside(value) else value.detach(),
             )
         elif isinstance(value, (bool, int)):
-            source = value = torch.tensor(value, device="cpu")
+            source = value = torch.tensor(value, device=backend.device())
         elif isinstance(value, (float, complex)):
             dtype = recorder.python_format or torch.float64
             dtype = dtype.to_complex() if isinstance(value, complex) else dtype.to_real()
-            source = torch.tensor(value, dtype=wide(dtype), device="cpu")
+            source = torch.tensor(value, dtype=wide(dtype), device=backend.device())
             value = source.to(dtype)
         elif arrays.is_array(value):
             raise UnfollowableError(f"gives {name} as a {type(value).__name__}, not a PyTorch tensor")

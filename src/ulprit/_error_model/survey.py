@@ -9,7 +9,7 @@ from torch import Tensor
 from ulprit import formats
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments, each
-from ulprit._contract import Contract
+from ulprit._contract import NEAR_BOTTOM, Contract
 from ulprit._error_model import selection, sums
 from ulprit._error_model.additions import Additions
 from ulprit._error_model.sums import Spread
@@ -18,8 +18,6 @@ from ulprit._tape.nodes import Node, Ref, Slot
 from ulprit.formats import Format
 
 FLOAT32, TF32 = formats.get("float32"), formats.get("tf32")
-# 1,024 times float32's smallest normal value: x * sigmoid(x) is 2^-121 where exp(-x) overflows.
-NEAR_BOTTOM = 2.0**-116
 _SCALARS = ("self", "other", "min", "max", "min_val", "max_val", "threshold", "exponent")
 _COPYING = (Kind.MOVE, Kind.CAST, Kind.BITS, Kind.EMPTY, Kind.ESCAPE)
 _DECIDING = (Kind.KINK, Kind.JUMP, Kind.SELECT, Kind.BITS)

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ulprit import _check, _contract
-from ulprit._budget import Budget
+from ulprit import _contract
+from ulprit._budget import storage
 from ulprit._budget.running import run_kernel
-from ulprit._errors import UsageError
+from ulprit._check import Standard
+from ulprit._errors import UnfollowableError, UsageError
 from ulprit._goldens import files
 from ulprit._readers import model
 from ulprit._results import text
@@ -22,7 +23,8 @@ from ulprit._results.verdict import Verdict
 from ulprit._values import arrays as _arrays
 from ulprit._values import trees
 from ulprit._values.arrays import Array
-from ulprit._values.calls import Call, Inputs, arrays_of, as_call
+from ulprit._values.calls import Call, arrays_of, as_call
+from ulprit._values.copies import Inputs
 
 _SUBJECT = "function"
 _BUDGET = "budget."
@@ -65,20 +67,24 @@ class Function:
     ) -> None:
         self._function, self._reference = function, function if reference is None else reference
         self._call, self._contract, self._seed = as_call(args, kwargs), _contract.resolve(contract), seed
-        leaves = [leaf for part in self._call for leaf in trees.leaves(part)]
+        leaves = [leaf for part in self._call for leaf in trees.leaves(part, objects=False)]
         self._signature = {trees.label("argument", path): _describe(value) for path, value in leaves}
         self._signature["the contract"] = repr(self._contract)
 
     def store(self, path: Path) -> bool:
-        budget = _check.budget(self._reference, *self._call, contract=self._contract, seed=self._seed)
-        if budget._obstacle is not None:
-            summary = f"the reference {budget._obstacle}"
-            raise CheckError(Report(verdict=Verdict.INCONCLUSIVE, summary=summary, notes=(_NO_BUDGET,)))
-        for item in budget._expected:
+        standard = Standard.of(self._reference, self._call, contract=self._contract, seed=self._seed)
+        oracle = standard.oracle(self._call)
+        try:
+            arrays, data = storage.export(oracle)
+        except UnfollowableError as error:
+            report = Report(
+                verdict=Verdict.INCONCLUSIVE, summary=f"the reference {error}", notes=(_NO_BUDGET,)
+            )
+            raise CheckError(report) from None
+        for item in oracle.basis.expected:
             if not all(type(key) in (str, int) for key in item.path or ()):
                 raise UsageError(f"{item.name} cannot be stored: the keys of outputs must be str or int.")
-        arrays, data = budget._export()
-        numeric = [item.name for item in budget._expected if item.dtype]
+        numeric = [item.name for item in oracle.basis.expected if item.dtype]
         files.refuse_all_nan({name: _arrays.as_array(arrays[f"truth.{i}"]) for i, name in enumerate(numeric)})
         named = {**arrays_of(self._call), **{_BUDGET + name: array for name, array in arrays.items()}}
         return files.store(path, named, {"subject": _SUBJECT, "signature": self._signature, "budget": data})
@@ -120,8 +126,8 @@ class Function:
             if name.startswith(_BUDGET)
         }
         with model.naming(path):
-            budget = Budget._restore(arrays, stored.metadata["budget"])
+            oracle = storage.restore(arrays, stored.metadata["budget"])
             other = self._with_stored_inputs(stored.arrays)
-        report = run_kernel(self._function, budget, inputs=Inputs(*(other or self._call))).report
+        report = run_kernel(self._function, oracle, inputs=Inputs(*(other or self._call))).report
         report = replace(report, notes=(*report.notes, _OTHER_INPUTS)) if other else report
         return files.annotated(report, path, stored), other is not None

@@ -12,14 +12,16 @@ from ulprit import formats
 from ulprit._contract import Contract
 from ulprit._diff import noise
 from ulprit._diff.noise import Floats
-from ulprit._errors import UsageError
+from ulprit._errors import UnfollowableError, UsageError
 from ulprit._goldens import subjects
 from ulprit._readers import Hints, model
 from ulprit._readers import text as text_reader
 from ulprit._readers.text.numbers import Numbers
-from ulprit._results import plain, text
+from ulprit._results import text
+from ulprit._results.base import VerdictResult
 from ulprit._results.verdict import Verdict
 from ulprit._values import arrays
+from ulprit._values.calls import as_call
 
 Indices = tuple[tuple[int, ...], ...]
 _LISTED = 8
@@ -29,7 +31,7 @@ _RTOLS = [0.0] + [float(f"{step}e{power}") for power in range(-16, 0) for step i
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Review:
+class Review(VerdictResult):
     """`str(review)` is the message for people."""
 
     verdict: Verdict
@@ -45,24 +47,10 @@ class Review:
     """With `rtol`, a sound tolerance: every honest output is within atol + rtol * |golden|."""
     notes: tuple[str, ...]
 
-    @property
-    def ok(self) -> bool:
-        return self.verdict == Verdict.ROUNDING
-
-    def __bool__(self) -> bool:
-        return self.ok
+    _DERIVED = ("ok",)
 
     def __str__(self) -> str:
-        return f"{self.verdict}: {self.summary}\n" + "".join(f"\n  {note}" for note in self.notes)
-
-    def __repr__(self) -> str:
-        return f"<Review {self.verdict}: {self.summary}>"
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**plain.to_plain(self), "ok": self.ok}
-
-    def to_json(self) -> str:
-        return plain.to_json(self.to_dict())
+        return text.message(self._headline(), self.notes)
 
 
 class _Typed(NamedTuple):
@@ -102,19 +90,21 @@ def _derived(
     shape: tuple[int, ...], reference: Any, *call: Any, **options: Any
 ) -> tuple[Floats, Floats, str] | str:
     """The truth, how far from it an honest output can be, and its dtype; or why they are not known."""
-    from ulprit import _check
+    from ulprit._check import Standard
 
-    budget = _check.budget(reference, *call, **options)
-    if budget._obstacle is not None:
-        return f"the reference {budget._obstacle}"
-    budget._export()
-    outputs = budget._numeric
+    given = as_call(*call)
+    oracle = Standard.of(reference, given, **options).oracle(given)
+    try:
+        oracle.require_truth()
+        outputs, allowances = oracle.numeric, oracle.basis.as_written.final
+    except UnfollowableError as error:
+        return f"the reference {error}"
     if len(outputs) != 1 or outputs[0].flat_shape != shape:
-        given = ", ".join(text.shape_text(output.shape) for output in outputs) or "nothing"
+        shapes = ", ".join(text.shape_text(output.shape) for output in outputs) or "nothing"
         raise UsageError(
-            f"The reference must give one array shaped {text.shape_text(shape)}, but gives {given}."
+            f"The reference must give one array shaped {text.shape_text(shape)}, but gives {shapes}."
         )
-    allowance = budget._stages[-1][0]
+    allowance = allowances[0]
     if allowance.format.name == "float64":
         return "float64 cannot be the truth for a float64 function"
     allowed = allowance.detail(arrays.as_array(allowance.truth))[1]

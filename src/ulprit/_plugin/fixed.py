@@ -46,7 +46,7 @@ def _output(op: Any, name: str, got: Any, wanted: Any) -> Output:
         with np.errstate(all="ignore"):
             ratios = np.abs(ours - theirs) / (row["atol"] + row["rtol"] * np.abs(theirs))
         ratios = np.where(ours == theirs, 0, np.where(np.isnan(ratios), np.inf, ratios))
-        heat_map = findings._heat_map(ratios, ratios.shape)
+        heat_map = findings.heat_map(ratios, ratios.shape)
     return Output(
         name=name,
         dtype=expected.dtype_name,

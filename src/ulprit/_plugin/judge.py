@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ulprit import _check
 from ulprit._plugin import fixed, overrides
 from ulprit._plugin.inputs import Inputs, is_size
 from ulprit._plugin.outcome import Outcome
@@ -59,7 +58,7 @@ class Judge:
                 if self._mode == "tolerances":
                     report = fixed.compare(op, kernel, trial)
                 else:
-                    report = _check.check_against(kernel, trial.budget)
+                    report = trial.standard.check(kernel, trial.oracle)
             except Exception as error:
                 error.add_note(f"The inputs were those for {trial.size}.")
                 raise

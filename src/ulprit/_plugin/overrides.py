@@ -81,13 +81,13 @@ def review(
     rows = _overridden(op)
     needs: dict[str, _Need] = {}
     for trial in trials if rows else ():
-        own = run_kernel(trial.inputs.native, trial.budget, pictures=False)
+        own = run_kernel(trial.inputs.native, trial.oracle, pictures=False)
         honest = None
         if case.provider != NATIVE and trial in supported and str(trial.size) in case.inputs:
-            honest = run_kernel(kernel, trial.budget, pictures=False)
-        for index, (got, allowance) in enumerate(zip(own.gots, own.allowances, strict=True)):
-            dtype = got.dtype_name
-            if dtype not in rows or own.report.outputs[index].verdict == "inconclusive":
+            honest = run_kernel(kernel, trial.oracle, pictures=False)
+        for index, one in enumerate(own.assessments):
+            got, allowance, dtype = one.got, one.allowance, one.got.dtype_name
+            if dtype not in rows or one.doubt is not None:
                 continue
             rtols = [_round_up(factor * allowance.format.eps) for factor in _RTOLS]
             need = needs.setdefault(dtype, _Need(rtols, [0.0] * len(rtols)))
@@ -97,7 +97,7 @@ def review(
             if (
                 honest
                 and honest.report.ok
-                and _rejects(rows[dtype], honest.gots[index].values().ravel(), native)
+                and _rejects(rows[dtype], honest.assessments[index].got.values().ravel(), native)
             ):
                 need.rejected = f"{case.provider}, which is within the rounding budget"
             elif need.rejected is None and _rejects(rows[dtype], allowance.nearest(allowance.truth), native):

@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from ulprit._errors import UsageError
 from ulprit._plugin.outcome import OUTCOME, Outcome, mode_of
 from ulprit._registry.op import NATIVE
 from ulprit._results import plain
@@ -77,7 +78,7 @@ class Gatherer:
             try:
                 _write(suite, path)
                 self._written = f"Report: {path}"
-            except OSError as error:
+            except (OSError, UsageError) as error:
                 self._written = f"The report could not be written to {path}: {error}"
                 session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ulprit import _check
-from ulprit._budget import Budget
-from ulprit._error_model.program import same_bits
+from ulprit._budget.oracle import Oracle
+from ulprit._check import Standard
 from ulprit._errors import DeclinedError
 from ulprit._plugin.inputs import Inputs, Size
 from ulprit._values import arrays, trees
-from ulprit._values.calls import Inputs as Arguments
+from ulprit._values.arrays import same_bits
 from ulprit._values.calls import arrays_of
+from ulprit._values.copies import Inputs as Arguments
 
 
 def run_on_copies(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, dict[str, Any]]:
@@ -27,9 +27,13 @@ class Trial:
         self.args = inputs.generate(size.values)
 
     @functools.cached_property
-    def budget(self) -> Budget:
+    def standard(self) -> Standard:
         inputs = self.inputs
-        return _check.budget(inputs.native, self.args, contract=inputs.contract, seed=inputs.seed)
+        return Standard.of(inputs.native, (self.args, {}), contract=inputs.contract, seed=inputs.seed)
+
+    @functools.cached_property
+    def oracle(self) -> Oracle:
+        return self.standard.oracle((self.args, {}))
 
     @functools.cached_property
     def native_run(self) -> tuple[Any, dict[str, Any]]:

@@ -1,9 +1,9 @@
 """What `probe` measured."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from ulprit._results import plain
+from ulprit._results import text
+from ulprit._results.base import Result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class Measurement:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Arithmetic:
+class Arithmetic(Result):
     """How a reduction adds. A field is None where the experiments do not settle it."""
 
     dtype: str
@@ -42,23 +42,14 @@ class Arithmetic:
     measurements: tuple[Measurement, ...]
     notes: tuple[str, ...] = ()
 
-    def __repr__(self) -> str:
-        return f"<Arithmetic {self._headline()}>"
-
     def __str__(self) -> str:
         flush = {True: "flushed to zero", False: "kept", None: "not measurable"}[self.flushes_subnormals]
         lines = [f"Rounding: {self.rounding or 'not measurable'}. Subnormals: {flush}."]
         lines += [*map(_line, self.measurements), *self.notes]
-        return self._headline() + "\n" + "".join(f"\n  {line}" for line in lines)
+        return text.message(self._headline(), lines)
 
     def _headline(self) -> str:
         return f"{self.dtype} terms are added in {self.accumulator} ({_bits(self)})"
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(plain.to_plain(self))
-
-    def to_json(self) -> str:
-        return plain.to_json(self)
 
 
 def _bits(found: Arithmetic | Measurement) -> str:

@@ -2,10 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
-from ulprit._results import plain, text
-from ulprit._results.verdict import Cause, Verdict
+from ulprit._results import report_text
+from ulprit._results.base import VerdictResult
+from ulprit._results.verdict import Cause, Level, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +57,10 @@ class Output:
     """For a failure: the largest error / allowed in each tile of the output, seen as (rows, last axis)."""
     ulp_histogram: tuple[tuple[str, int], ...] = ()
     """For a failure: (label, count) of the errors in ULPs of the output's format."""
+    level: Level | None = None
+    """For a pass: the level of rounding that it needed. The figures above are against that level's budget."""
+    _parameter: str | None = None
+    """What the reference calls the argument that `name` gives by position."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +79,7 @@ class Search:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Report:
+class Report(VerdictResult):
     """A verdict and its grounds. `str(report)` is the message for people."""
 
     verdict: Verdict
@@ -90,31 +94,18 @@ class Report:
     """For a sampler: how many draws were tested."""
     rarest_fault: float | None = None
     """For a sampler: the lowest rate of impossible draws that would have been seen."""
+    level: Level | None = None
+    """For a pass against a budget: the loosest level of rounding that any output needed."""
 
-    @property
-    def ok(self) -> bool:
-        return self.verdict == Verdict.ROUNDING
+    _DERIVED = ("ok", "causes")
 
     @property
     def causes(self) -> tuple[Cause, ...]:
         """Likeliest first; empty where the evidence names none."""
         return tuple(dict.fromkeys(diagnosis.cause for diagnosis in self.diagnoses))
 
-    def __bool__(self) -> bool:
-        """`assert check(..., raise_exception=False)` must be able to fail."""
-        return self.ok
-
     def __str__(self) -> str:
-        return text.render(self)
-
-    def __repr__(self) -> str:
-        return f"<Report {self.verdict}: {self.summary}>"
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**plain.to_plain(self), "ok": self.ok, "causes": plain.to_plain(self.causes)}
-
-    def to_json(self) -> str:
-        return plain.to_json(self.to_dict())
+        return report_text.render(self)
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one self-contained page."""

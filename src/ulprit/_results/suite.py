@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ulprit._results import plain
+from ulprit._results.base import Result
 from ulprit._results.report import Report
 from ulprit._results.verdict import Verdict, worst
 
@@ -52,13 +52,18 @@ class Override:
     message: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class Suite:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Suite(Result):
     mode: Mode
     cases: tuple[Case, ...]
     overrides: tuple[Override, ...] = ()
     complete: bool = True
     """False where the run was cut short, or a test module could not be collected."""
+
+    _DERIVED = ("verdict", "untested")
+
+    def _headline(self) -> str:
+        return f"{self.verdict}: {self.summary}"
 
     @property
     def untested(self) -> tuple[str, ...]:
@@ -105,13 +110,7 @@ class Suite:
         return rows
 
     def to_dict(self) -> dict[str, Any]:
-        cases = [
-            {**plain.to_plain(case), "report": None if case.report is None else case.report.to_dict()}
-            for case in self.cases
-        ]
-        return {
-            "verdict": self.verdict.value,
-            **plain.to_plain(self),
-            "cases": cases,
-            "untested": list(self.untested),
-        }
+        data = super().to_dict()
+        for case, row in zip(self.cases, data["cases"], strict=True):
+            row["report"] = None if case.report is None else case.report.to_dict()
+        return data

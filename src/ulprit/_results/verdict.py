@@ -15,6 +15,13 @@ class Verdict(_Word):
     INCONCLUSIVE = "inconclusive"
 
 
+class Level(_Word):
+    """How much rounding a pass needed; the stricter comes first."""
+
+    AS_WRITTEN = "as-written"
+    WORKING = "working-precision"
+
+
 class Cause(_Word):
     NARROW_ACCUMULATOR = "narrow-accumulator"
     NARROW_INTERMEDIATE = "narrow-intermediate"
@@ -29,6 +36,10 @@ class Cause(_Word):
     SPECIAL_VALUES = "special-values"
     OUTSIDE_SUPPORT = "outside-support"
     WRONG_DISTRIBUTION = "wrong-distribution"
+    UNWRITTEN_OUTPUT = "unwritten-output"
+    OUT_OF_BOUNDS = "out-of-bounds"
+    STALE_STATE = "stale-state"
+    NONDETERMINISTIC = "nondeterministic"
 
 
 EXIT_STATUS = {Verdict.ROUNDING: 0, Verdict.BUG: 1, Verdict.INCONCLUSIVE: 3}
@@ -41,3 +52,8 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
     if Verdict.BUG in seen:
         return Verdict.BUG
     return Verdict.ROUNDING if seen == {Verdict.ROUNDING} else Verdict.INCONCLUSIVE
+
+
+def loosest(levels: Iterable[Level | None]) -> Level | None:
+    """The level that several passes reach together."""
+    return max(filter(None, levels), key=list(Level).index, default=None)

@@ -4,6 +4,7 @@ import contextlib
 import random
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -23,3 +24,25 @@ def seeded(seed: int) -> Iterator[None]:
             # This also reaches a device that is first used inside the block.
             torch.manual_seed(seed % 2**64)
         yield
+
+
+@contextlib.contextmanager
+def keeping_random_state(values: list[Any]) -> Iterator[None]:
+    """Puts back PyTorch's, NumPy's and Python's generators, and those among `values`."""
+    import torch
+
+    devices = {v.device for v in values if isinstance(v, torch.Tensor) and not v.is_cpu}
+    states = [(torch.get_device_module(d), d, torch.get_device_module(d).get_rng_state(d)) for d in devices]
+    generators = [
+        (g, g.get_state()) for g in (torch.default_generator, *values) if isinstance(g, torch.Generator)
+    ]
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+        for generator, state in generators:
+            generator.set_state(state)
+        for module, device, state in states:
+            module.set_rng_state(state, device)

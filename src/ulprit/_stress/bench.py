@@ -10,10 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from ulprit._aten.schemas import Arguments
-from ulprit._budget import Budget
-from ulprit._budget.budget import Judgement
+from ulprit._budget.derivation import derive
+from ulprit._budget.judging import Judgement
+from ulprit._budget.oracle import Oracle
 from ulprit._budget.running import run_kernel
-from ulprit._contract import Contract
+from ulprit._check import Standard
 from ulprit._diagnosis.case import NODE_WORK
 from ulprit._error_model.program import Program
 from ulprit._errors import DeclinedError, UsageError
@@ -21,7 +22,7 @@ from ulprit._results.report import Report
 from ulprit._results.verdict import Verdict
 from ulprit._stress.trial import Generator, SkipError, Trial
 from ulprit._tape.nodes import Node, UnfollowableError
-from ulprit._values.calls import Call, Inputs, arrays_of
+from ulprit._values.calls import Call, arrays_of
 
 # Within 256 times of float32's largest value, honest kernels overflow by merely reordering a product.
 NEAR_TOP = 2.0**120
@@ -33,7 +34,7 @@ FAINT, GROSS = 2.0, 64.0
 class Outcome:
     trial: Trial
     call: Call
-    budget: Budget
+    oracle: Oracle
     judgement: Judgement
 
     @property
@@ -43,8 +44,7 @@ class Outcome:
     @cached_property
     def severity(self) -> float:
         """The largest error over its allowance."""
-        pairs = zip(self.judgement.allowances, self.judgement.gots, strict=True)
-        return max((allowance.measure(got).worst for allowance, got in pairs), default=math.inf)
+        return max((one.measure.worst for one in self.judgement.assessments), default=math.inf)
 
     @property
     def failed(self) -> bool:
@@ -60,21 +60,14 @@ def work_of(program: Program) -> int:
 
 
 class Bench:
-    def __init__(
-        self,
-        kernel: Callable[..., Any],
-        reference: Callable[..., Any],
-        generator: Generator,
-        contract: Contract,
-        seed: int,
-    ) -> None:
-        self.kernel, self.reference, self.generator = kernel, reference, generator
-        self.contract, self.seed = contract, seed
+    def __init__(self, kernel: Callable[..., Any], standard: Standard, generator: Generator) -> None:
+        self.kernel, self.standard, self.generator = standard.judged_form(kernel), standard, generator
+        self.seed = standard.seed
         self.last_work = 0
         """The cost of the latest trial's reference, in elements."""
 
     def program(self, call: Call, seed: int | None = None) -> Program:
-        program = Program(self.reference, Inputs(*call), self.contract, self.seed if seed is None else seed)
+        program = self.standard.program(call, seed)
         self.last_work = work_of(program)
         return program
 
@@ -89,9 +82,9 @@ class Bench:
             raise SkipError("the reference is undefined on it")
         if program.truth and not any(truth.numel() for truth in program.truth):
             raise SkipError("the answer has no elements")
-        budget = Budget._derive(program)
+        oracle = derive(program, self.standard.conventions)
         try:
-            judgement = run_kernel(self.kernel, budget, pictures)
+            judgement = run_kernel(self.kernel, oracle, pictures)
         except DeclinedError as error:
             raise SkipError(str(error)) from error
         except UsageError:
@@ -101,16 +94,16 @@ class Bench:
             report = Report(
                 verdict=Verdict.BUG, summary=f"the kernel raises {error!r}", notes=(f"Shapes: {shapes}.",)
             )
-            judgement = Judgement(report, [], [])
-        outcome = Outcome(trial, call, budget, judgement)
+            judgement = Judgement(report)
+        outcome = Outcome(trial, call, oracle, judgement)
         if outcome.report.verdict == Verdict.INCONCLUSIVE:
             reasons = [output.reasons[0] for output in outcome.report.outputs if output.reasons]
             raise SkipError(reasons[0] if reasons else outcome.report.summary)
         if (
             outcome.failed
-            and judgement.gots
+            and judgement.assessments
             and trial.family != "ordinary"
-            and (why := _unfair(budget, program))
+            and (why := _unfair(oracle, program))
         ):
             raise SkipError(why)
         return outcome
@@ -121,7 +114,7 @@ class Bench:
             outcome = self.run(trial)
         except SkipError:
             return None
-        if like is not None and bool(like.judgement.gots) != bool(outcome.judgement.gots):
+        if like is not None and bool(like.judgement.assessments) != bool(outcome.judgement.assessments):
             return None
         faded = like is not None and like.severity > GROSS and outcome.severity <= 1
         return outcome if outcome.failed and not faded else None
@@ -137,7 +130,7 @@ def _undefined(truth: Tensor) -> bool:
     return bool(np.isnan(truth.resolve_conj().resolve_neg().numpy()).any())
 
 
-def _unfair(budget: Budget, program: Program) -> str | None:
+def _unfair(oracle: Oracle, program: Program) -> str | None:
     """Why a made-up input is no fair test. This is asked only of failures, so that passes cost less."""
     found: list[str] = []
 
@@ -148,13 +141,13 @@ def _unfair(budget: Budget, program: Program) -> str | None:
             for v in (*arguments.values(), *results)
             if isinstance(v, Tensor) and v.is_floating_point() and v.numel()
         ]
-        if node.name == "cast" and floats and not node.outputs[0].real and node.outputs[0].format.bits > 1:
+        if node.rule.cast and floats and not node.outputs[0].real and node.outputs[0].format.bits > 1:
             format = node.outputs[0].format
             if not ((floats[0] > format.min - 1.0) & (floats[0] < format.max + 1.0)).all():
                 found.append(
                     "the reference is undefined on it: it casts a value that the integer cannot hold"
                 )
-        masks = node.name in ("masked_fill", "where", "full", "scalar_tensor", "full_like")
+        masks = node.rule.fills
         if not masks and any(
             r.is_floating_point() and r.numel() and r.nan_to_num(0, 0, 0).max() > NEAR_TOP for r in results
         ):
@@ -165,6 +158,6 @@ def _unfair(budget: Budget, program: Program) -> str | None:
         program.replay(inspect)
     except UnfollowableError as error:
         return f"the reference {error}"
-    if not found and budget._own_run_fails:
+    if not found and oracle.reference_is_unstable:
         return "the reference is unstable on it: its own run is outside the budget"
     return next(iter(found), None)

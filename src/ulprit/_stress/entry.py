@@ -5,9 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ulprit import _contract
-from ulprit._check import require_callable, require_seed
-from ulprit._check.gradients import with_gradients
+from ulprit._check import Standard, require_callable, require_seed
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
 from ulprit._results.report import Report, Search, deliver
@@ -81,13 +79,13 @@ def stress(
     require_seed(seed)
     if not isinstance(trials, int) or trials < 1:
         raise UsageError(f"trials must be a whole number from 1 up, not {trials!r}.")
-    contract, left_out, path = _contract.resolve(contract), _families(without), regression.target(write_test)
-    pair = {"kernel": kernel, "reference": reference}
-    run = [with_gradients(f, seed, role) if gradients else f for role, f in pair.items()]
+    left_out, path = _families(without), regression.target(write_test)
     generator = Generator(inputs, dtype, seed, domain)
-    bench = Bench(run[0], run[1], generator, contract, seed)
+    call = generator.make(Trial(generator.defaults))
+    standard = Standard.of(reference, call, kernel=kernel, contract=contract, seed=seed, gradients=gradients)
+    bench, contract = Bench(kernel, standard, generator), standard.contract
     # An error on the generator's own input is the user's to see, so this run is not guarded.
-    program = bench.program(generator.make(Trial(generator.defaults)))
+    program = bench.program(call)
     explorer = Explorer(bench, program, left_out, 1 if program.obstacle else trials)
     with terminal.progress("stress", explorer.expected_trials) as advance:
         failures = explorer.failures(advance)

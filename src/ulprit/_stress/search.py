@@ -80,11 +80,11 @@ class Explorer:
             advance(1)
 
     def _diagnose(self, outcome: Outcome) -> Report:
-        return diagnosed(self._bench.kernel, outcome.budget, outcome.judgement)
+        return diagnosed(self._bench.kernel, outcome.oracle, outcome.judgement)
 
     def _clearest(self, first: Outcome, later: Iterator[Outcome]) -> tuple[Outcome, Report]:
         report = self._diagnose(first)
-        if not report.diagnoses and first.judgement.gots:
+        if not report.diagnoses and first.judgement.assessments:
             for outcome in itertools.islice(later, _SECOND_OPINIONS):
                 if (other := self._diagnose(outcome)).diagnoses:
                     return outcome, other
@@ -107,7 +107,7 @@ class Explorer:
         ):
             cliff = f"fails when {period[0]} % {period[1]} != 0"
             # A tail that is summed in too few bits has this period too, and is found by its own experiment.
-            if outcome.judgement.gots and not {Cause.WRONG_REGION, Cause.NARROW_ACCUMULATOR} & set(
+            if outcome.judgement.assessments and not {Cause.WRONG_REGION, Cause.NARROW_ACCUMULATOR} & set(
                 report.causes[:1]
             ):
                 evidence = (

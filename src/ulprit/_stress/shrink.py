@@ -42,8 +42,8 @@ def _failing_values(outcome: Outcome) -> editing.Floats:
     """In the order listed, which is from the mildest."""
     assert outcome.trial.listed is not None
     values = outcome.trial.listed[1]
-    pairs = zip(outcome.judgement.allowances, outcome.judgement.gots, strict=True)
-    places = [np.flatnonzero(allowance.detail(got)[0] > 1) % len(values) for allowance, got in pairs]
+    found = outcome.judgement.assessments
+    places = [np.flatnonzero(one.allowance.detail(one.got)[0] > 1) % len(values) for one in found]
     return np.asarray(values[np.unique(np.concatenate([np.zeros(0, int), *places]))])
 
 

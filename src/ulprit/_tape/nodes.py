@@ -9,16 +9,13 @@ from torch import Tensor
 from ulprit._aten import ops
 from ulprit._aten.ops import Kind, Rule
 from ulprit._aten.schemas import Arguments, each, invoke, returned, substitute
+from ulprit._errors import UnfollowableError as UnfollowableError
 from ulprit._tape import rounding
 from ulprit._values import arrays
 from ulprit.formats import Format
 
 CAST = "cast"
 """The name of a node that the reference makes by `.to` or `.copy_`."""
-
-
-class UnfollowableError(Exception):
-    """The exact value of the reference cannot be known. The message completes "The reference"."""
 
 
 def is_real(dtype: torch.dtype) -> bool:

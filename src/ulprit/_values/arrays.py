@@ -164,3 +164,8 @@ def to_torch(value: object) -> "torch.Tensor":
     tensor = torch.empty(array.shape, dtype=torch_dtype(array.dtype_name), device="cpu")
     as_array(tensor).bits[...] = array.bits
     return tensor
+
+
+def same_bits(a: Any, b: Any) -> bool:
+    first, second = as_array(a), as_array(b)
+    return first.format == second.format and np.array_equal(first.bits, second.bits)

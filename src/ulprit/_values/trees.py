@@ -1,55 +1,163 @@
-"""Nested arguments and outputs: sequences, mappings and dataclasses."""
+"""The one walker of nested arguments and outputs.
+
+It opens sequences, mappings, dataclasses, the nodes that PyTorch's and JAX's pytrees register, and plain
+objects.
+"""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import enum
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from ulprit._errors import UsageError
+from ulprit._values import arrays
 
 Path = tuple[Any, ...]
 # Deeper than any real container, and well inside Python's recursion limit.
 _MAX_DEPTH = 64
+RUNS = (bytes, bytearray, memoryview, range)
+"""Sequences that can hold only whole numbers, and are leaves."""
+_ATOMS = (*RUNS, str, int, float, complex, enum.Enum, type(None))
 
 
-def _children(value: Any, depth: int) -> list[tuple[Any, Any]] | None:
-    if depth > _MAX_DEPTH:
-        raise UsageError(f"A container holds itself, or is nested more than {_MAX_DEPTH} deep.")
-    if isinstance(value, (tuple, list)):
-        return list(enumerate(value))
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
-    return None
+class Form(enum.Enum):
+    SEQUENCE = enum.auto()
+    MAPPING = enum.auto()
+    RECORD = enum.auto()
 
 
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    children = _children(value, len(path))
-    if children is None:
-        yield path, value
-    for key, child in children or ():
-        yield from leaves(child, (*path, key))
+class Container(NamedTuple):
+    form: Form
+    items: dict[Any, Any]
+    rebuild: Callable[[dict[Any, Any]], Any]
+    """Makes a container like it, with other items."""
 
 
-def transform(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
-    """The same containers, of the same types, with `function` applied to each leaf in order."""
-    children = _children(value, depth)
-    if children is None:
-        return function(value)
-    items = {key: transform(function, child, depth + 1) for key, child in children}
-    if isinstance(value, (tuple, list)):
-        make: Any = getattr(type(value), "_make", type(value))
-        return make(items.values())
-    if isinstance(value, Mapping) and not isinstance(value, dict):
+def _sequence_like(value: Any, items: dict[Any, Any]) -> Any:
+    make: Any = getattr(type(value), "_make", type(value))
+    return make(list(items.values()))
+
+
+def _mapping_like(value: Any, items: dict[Any, Any]) -> Any:
+    if not isinstance(value, dict):
+        # A shallow copy of another mapping may share its store with the original.
         return items
-    result = copy.copy(value)
+    result: MutableMapping[Any, Any] = copy.copy(value)
     for key, item in items.items():
-        if isinstance(result, dict):
-            result[key] = item
-        else:
-            object.__setattr__(result, key, item)
+        result[key] = item
     return result
+
+
+def _filled(record: Any, items: dict[Any, Any]) -> Any:
+    for key, item in items.items():
+        object.__setattr__(record, key, item)
+    return record
+
+
+def _record(value: Any, names: list[str]) -> Container:
+    items = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return Container(Form.RECORD, items, lambda new: _filled(copy.copy(value), new))
+
+
+def _pytree_node(value: Any) -> Container | None:
+    torch, jax = sys.modules.get("torch.utils._pytree"), sys.modules.get("jax.tree_util")
+    if torch is not None and (node := torch.SUPPORTED_NODES.get(type(value))):
+        children, context = node.flatten_fn(value)
+        unflatten = lambda items: node.unflatten_fn(list(items.values()), context)  # noqa: E731
+    elif jax is not None and not jax.all_leaves([value]):
+        children, structure = jax.tree_flatten(value, is_leaf=lambda child: child is not value)
+        unflatten = lambda items: structure.unflatten(items.values())  # noqa: E731
+    else:
+        return None
+    return Container(Form.SEQUENCE, dict(enumerate(children)), unflatten)
+
+
+def _plain_object(value: Any) -> Container | None:
+    """A module or a function is code, and the standard library's objects (loggers, files) hold no data."""
+    standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    if callable(value) or (standard and not isinstance(value, SimpleNamespace)):
+        return None
+    # The members of a class with __slots__, under their mangled names.
+    slots = [
+        name
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if type(member).__name__ == "member_descriptor"
+    ]
+    names = [*getattr(value, "__dict__", ()), *slots]
+    return _record(value, names) if names else None
+
+
+def opened(value: Any, objects: bool = True) -> Container | None:
+    """None for a leaf. Without `objects`, only tuples, lists, mappings and dataclasses are opened."""
+    if isinstance(value, (tuple, list)):
+        return Container(Form.SEQUENCE, dict(enumerate(value)), functools.partial(_sequence_like, value))
+    if isinstance(value, _ATOMS) or arrays.is_array(value):
+        return None
+    if isinstance(value, Mapping):
+        return Container(Form.MAPPING, dict(value), functools.partial(_mapping_like, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _record(value, [field.name for field in dataclasses.fields(value)])
+    if not objects:
+        return None
+    if node := _pytree_node(value):
+        return node
+    if isinstance(value, Sequence):
+        return Container(Form.SEQUENCE, dict(enumerate(value)), functools.partial(_sequence_like, value))
+    return _plain_object(value)
+
+
+def _descend(value: Any, enclosing: tuple[Any, ...], objects: bool = True) -> Container | None:
+    if len(enclosing) > _MAX_DEPTH:
+        raise UsageError(f"A container holds itself, or is nested more than {_MAX_DEPTH} deep.")
+    return opened(value, objects)
+
+
+def _links_back(value: Any, enclosing: tuple[Any, ...]) -> bool:
+    """An object's link to its owner leads to nothing new. A list that holds itself is an error."""
+    return any(value is outer for outer in enclosing) and opened(value, objects=False) is None
+
+
+def leaves(value: Any, objects: bool = True) -> Iterator[tuple[Path, Any]]:
+    def visit(value: Any, path: Path, enclosing: tuple[Any, ...]) -> Iterator[tuple[Path, Any]]:
+        container = _descend(value, enclosing, objects)
+        if container is None:
+            yield path, value
+        elif not _links_back(value, enclosing):
+            for key, child in container.items.items():
+                yield from visit(child, (*path, key), (*enclosing, value))
+
+    return visit(value, (), ())
+
+
+def transform(function: Callable[[Any], Any], value: Any) -> Any:
+    """The same containers, of the same types, with `function` applied to each leaf in order.
+
+    An object in which nothing changes, such as a configuration, stays the very same object.
+    """
+    changes = 0
+    linked: dict[int, Any] = {}  # the copies of the objects that their own parts link back to
+
+    def visit(value: Any, enclosing: tuple[Any, ...]) -> Any:
+        nonlocal changes
+        container, before = _descend(value, enclosing), changes
+        if container is None:
+            result = function(value)
+            changes += result is not value
+            return result
+        if _links_back(value, enclosing):
+            return linked.setdefault(id(value), copy.copy(value))
+        items = {key: visit(child, (*enclosing, value)) for key, child in container.items.items()}
+        if id(value) in linked and container.form is Form.RECORD:
+            return _filled(linked.pop(id(value)), items) if changes > before else value
+        return container.rebuild(items) if changes > before or opened(value, objects=False) else value
+
+    return visit(value, ())
 
 
 class Name(str):

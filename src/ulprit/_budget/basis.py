@@ -1,0 +1,50 @@
+"""What the oracle knows of a reference on given inputs. It is derived from a program, or read from a file."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulprit._budget.allowance import Allowance
+from ulprit._budget.doubts import Doubt
+from ulprit._budget.expected import Expected
+from ulprit._budget.stages import Stages
+from ulprit._contract import Contract
+from ulprit._results.verdict import Verdict
+
+Mask = NDArray[np.bool_]
+
+
+class OwnRun(NamedTuple):
+    """How one output of the reference's own run, in its real dtypes, fares against the budget."""
+
+    verdict: Verdict
+    outside: int
+
+
+class Basis(Protocol):
+    """The lists have one item for each numeric output. With an `obstacle`, only `expected` is of use."""
+
+    contract: Contract
+    expected: list[Expected]
+    obstacle: str | None
+    """Why the reference cannot be followed. It completes "The reference"."""
+
+    @property
+    def as_written(self) -> Stages: ...
+
+    @property
+    def own_runs(self) -> list[OwnRun]: ...
+
+    @property
+    def blind_spots(self) -> list[Doubt | None]: ...
+
+    @property
+    def estimated_ops(self) -> list[str]:
+        """The ops that have no rule."""
+
+    def unstable_elements(self, index: int, allowance: Allowance) -> Mask | None:
+        """Where the reference, rounded as written, is outside the budget. None if it passes."""
+
+    def require_visible_work(self) -> None:
+        """Raises `UnfollowableError` if the reference does work that its recording lacks."""

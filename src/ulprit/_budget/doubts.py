@@ -1,0 +1,51 @@
+"""Why an output can be called neither rounding nor a bug."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class DoubtKind(Enum):
+    BLIND = auto()
+    """The output is within its budget, but so would one be that ignores the inputs."""
+    BLUNT = auto()
+    """The output is within its budget, but the error that the caller asked about would be too."""
+    FLOAT64 = auto()
+    """The output is as precise as the truth."""
+    ESTIMATED = auto()
+    """The output narrowly misses a budget that rests on an op without a rule."""
+    UNSTABLE = auto()
+    """The output is outside its budget, but the reference as written is as far off."""
+    RANGE = auto()
+    """The output overflows where a stable algorithm in the working dtype may overflow too."""
+
+
+@dataclass(frozen=True)
+class Doubt:
+    kind: DoubtKind
+    text: str
+    """Whole sentences, for people. Code decides by `kind`."""
+
+
+FLOAT64 = Doubt(
+    DoubtKind.FLOAT64,
+    "Float64 cannot be the truth for a float64 kernel. Check the kernel in a narrower dtype.",
+)
+UNSTABLE = Doubt(
+    DoubtKind.UNSTABLE,
+    "The reference, rounded just as its own dtypes allow, is as far off on these inputs: an intermediate "
+    "overflows, underflows or cancels. Widen it there (.float()) to hold the kernel to the exact answer.",
+)
+
+
+def estimated(ops: list[str]) -> Doubt:
+    return Doubt(
+        DoubtKind.ESTIMATED, f"It is outside a budget that is only an estimate for {', '.join(ops)}."
+    )
+
+
+def blunt(reached: float, asked: float) -> Doubt:
+    return Doubt(
+        DoubtKind.BLUNT,
+        f"It is within the budget, but so would be a relative error of up to {reached:.2g}, and "
+        f"resolution={asked:g} asks for more. Use larger inputs, or a reference with wider intermediates.",
+    )

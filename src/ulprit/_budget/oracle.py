@@ -1,0 +1,106 @@
+"""The one place that says whether numbers are within their budget. Every feature asks here."""
+
+from dataclasses import dataclass, replace
+
+from ulprit._budget import doubts
+from ulprit._budget.allowance import Allowance, Measure, as_bits
+from ulprit._budget.basis import Basis, OwnRun
+from ulprit._budget.conventions import Conventions
+from ulprit._budget.doubts import Doubt
+from ulprit._budget.expected import Expected
+from ulprit._budget.stages import GROSS, Measured
+from ulprit._errors import UnfollowableError
+from ulprit._results.verdict import Level, Verdict
+from ulprit._values.arrays import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assessment:
+    """The oracle's answer for one numeric output."""
+
+    index: int
+    """Its place among the numeric outputs."""
+    expected: Expected
+    got: Array
+    allowance: Allowance
+    """The budget of the level that it reached; if it reached none, of the first level."""
+    measure: Measure
+    own_run: OwnRun
+    level: Level | None = None
+    """The first level whose budget it is within."""
+    doubt: Doubt | None = None
+    resolution: float | None = None
+    """The smallest relative error of the whole output that would have been seen."""
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.doubt is not None:
+            return Verdict.INCONCLUSIVE
+        return Verdict.BUG if self.level is None else Verdict.ROUNDING
+
+
+class Oracle:
+    def __init__(self, basis: Basis, conventions: Conventions) -> None:
+        self.basis, self.conventions = basis, conventions
+
+    @property
+    def numeric(self) -> list[Expected]:
+        return [item for item in self.basis.expected if item.dtype is not None]
+
+    @property
+    def reference_is_unstable(self) -> bool:
+        """Whether the reference's own run is outside the budget."""
+        return any(own.verdict == Verdict.BUG for own in self.basis.own_runs)
+
+    def require_truth(self) -> None:
+        if self.basis.obstacle is not None:
+            raise UnfollowableError(self.basis.obstacle)
+
+    def truth(self, index: int) -> Array:
+        """An output that is as right as its format allows: a stand-in for one that is not to be judged."""
+        self.require_truth()
+        allowance = self.basis.as_written.first[index]
+        return as_bits(allowance.nearest(allowance.truth))
+
+    def assess(self, gots: list[Array]) -> list[Assessment]:
+        """`gots` has one array for each of `numeric`. Raises `UnfollowableError` if there is no truth."""
+        self.require_truth()
+        if self.reference_is_unstable:
+            self.basis.require_visible_work()
+        found = self.basis.as_written.settle(gots)
+        return [self._assess(index, *pair) for index, pair in enumerate(zip(gots, found, strict=True))]
+
+    def _assess(self, index: int, got: Array, first: Measured) -> Assessment:
+        outside = Assessment(
+            index=index,
+            expected=self.numeric[index],
+            got=got,
+            allowance=first.allowance,
+            measure=first.measure,
+            own_run=self.basis.own_runs[index],
+        )
+        if first.allowance.format.name == "float64":
+            return replace(outside, doubt=doubts.FLOAT64)
+        outside = replace(outside, resolution=first.allowance.resolution)
+        if first.admitted:
+            return self._passed(replace(outside, level=Level.AS_WRITTEN), self.basis.blind_spots[index])
+        self.basis.require_visible_work()
+        return replace(outside, doubt=self._excuse(index, got, first))
+
+    def _passed(self, assessment: Assessment, blindness: Doubt | None) -> Assessment:
+        """A pass counts only if a failure was possible."""
+        reached, asked = assessment.resolution, self.conventions.resolution
+        if blindness is None and asked is not None and reached is not None and reached > asked:
+            return replace(assessment, doubt=doubts.blunt(reached, asked))
+        return replace(assessment, doubt=blindness)
+
+    def _excuse(self, index: int, got: Array, first: Measured) -> Doubt | None:
+        """Why an output that is outside the budget may still be honest."""
+        allowance, estimated = first.allowance, self.basis.estimated_ops
+        # Only the standard errors are in doubt, not the output's own rounding.
+        if estimated and first.measure.worst < GROSS and not allowance.widened(GROSS).measure(got).outside:
+            return doubts.estimated(estimated)
+        unstable = self.basis.unstable_elements(index, allowance)
+        if unstable is None or ((allowance.detail(got)[0] > 1) & ~unstable).sum() > unstable.sum():
+            return None
+        return doubts.UNSTABLE
