@@ -1,4 +1,4 @@
-"""Errors for misuse. A failed check is not one of these: it raises an AssertionError."""
+"""Errors for misuse, and for a check that cannot go on. A failed check raises an AssertionError."""
 
 
 class UsageError(ValueError):
@@ -15,3 +15,7 @@ class DeclinedError(Exception):
 
 class UnfollowableError(Exception):
     """The exact value of the reference cannot be known. The message completes "The reference"."""
+
+
+class DeviceDiedError(Exception):
+    """A kernel left its device unusable, as an illegal memory access does. Nothing more can run on it."""
