@@ -18,11 +18,11 @@ from ulprit._stress.search import Explorer
 from ulprit._stress.trial import Generator, Range, Trial
 
 
-def _families(without: Iterable[str]) -> frozenset[str]:
-    names = frozenset([without] if isinstance(without, str) else without)
+def _families(option: str, given: Iterable[str] | None) -> frozenset[str]:
+    names = frozenset([given] if isinstance(given, str) else given or ())
     if unknown := sorted(map(repr, names - set(FAMILIES))):
         raise UsageError(
-            f"without names no family: {', '.join(unknown)}. The families are {', '.join(FAMILIES)}."
+            f"{option} names no family: {', '.join(unknown)}. The families are {', '.join(FAMILIES)}."
         )
     return names
 
@@ -37,7 +37,7 @@ def _search(explorer: Explorer, seed: int) -> Search:
 
 def _without_failure(explorer: Explorer, seed: int) -> Report:
     search = _search(explorer, seed)
-    notes = (f"The search stopped at its limit of {explorer.limit} trials.",) * explorer.cut_short
+    notes = (f"The search stopped at its limit of {explorer.cut_short}.",) * bool(explorer.cut_short)
     if explorer.last_pass is None:
         why = f"On the generator's own input: {explorer.skipped[0][1].rstrip('.')}."
         return Report(
@@ -63,7 +63,13 @@ def stress(
     gradients: bool = False,
     domain: Range | dict[int, Range] | None = None,
     without: Iterable[str] = (),
+    also: Iterable[str] = (),
     trials: int = 400,
+    seconds: float | None = None,
+    overwrites: Iterable[str | int] = (),
+    check_dtype: bool = True,
+    resolution: float | None = None,
+    diagnose: bool = True,
     write_test: str | os.PathLike[str] | None = None,
     raise_exception: bool = True,
 ) -> Report:
@@ -79,19 +85,31 @@ def stress(
     require_seed(seed)
     if not isinstance(trials, int) or trials < 1:
         raise UsageError(f"trials must be a whole number from 1 up, not {trials!r}.")
-    left_out, path = _families(without), regression.target(write_test)
+    if seconds is not None and not (isinstance(seconds, (int, float)) and seconds > 0):
+        raise UsageError(f"seconds must be a positive number or None, not {seconds!r}.")
+    left_out, path = _families("without", without) - _families("also", also), regression.target(write_test)
     generator = Generator(inputs, dtype, seed, domain)
     call = generator.make(Trial(generator.defaults))
-    standard = Standard.of(reference, call, kernel=kernel, contract=contract, seed=seed, gradients=gradients)
+    standard = Standard.of(
+        reference,
+        call,
+        kernel=kernel,
+        contract=contract,
+        seed=seed,
+        gradients=gradients,
+        overwrites=overwrites,
+        check_dtype=check_dtype,
+        resolution=resolution,
+    )
     bench, contract = Bench(kernel, standard, generator), standard.contract
     # An error on the generator's own input is the user's to see, so this run is not guarded.
     program = bench.program(call)
-    explorer = Explorer(bench, program, left_out, 1 if program.obstacle else trials)
+    explorer = Explorer(bench, program, left_out, 1 if program.obstacle else trials, seconds, diagnose)
     with terminal.progress("stress", explorer.expected_trials) as advance:
         failures = explorer.failures(advance)
         failure = next(failures, None)
         if failure is None:
-            explorer.cut_short &= program.obstacle is None
+            explorer.cut_short = None if program.obstacle else explorer.cut_short
             return deliver(_without_failure(explorer, seed), raise_exception)
         report, small, cliff = explorer.explain(failure, failures)
     test = regression.Regression(kernel, reference, small.call, contract, seed, gradients)

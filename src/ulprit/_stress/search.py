@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import itertools
+import math
+import time
 from collections.abc import Callable, Iterator
 
 from ulprit._diagnosis import diagnosed, with_causes
@@ -20,7 +22,16 @@ _SECOND_OPINIONS = 3
 
 
 class Explorer:
-    def __init__(self, bench: Bench, program: Program, without: frozenset[str], limit: int) -> None:
+    def __init__(
+        self,
+        bench: Bench,
+        program: Program,
+        without: frozenset[str],
+        limit: int,
+        seconds: float | None,
+        diagnose: bool,
+    ) -> None:
+        self._seconds, self._start, self._diagnoses = seconds or math.inf, time.monotonic(), diagnose
         self._bench, self._program, self._without, self.limit = bench, program, without, limit
         self._sizes = plan.usual_sizes(bench, program)
         self._fixed = [t for t in plan.fixed_trials(bench, program, self._sizes) if t.family not in without]
@@ -29,7 +40,7 @@ class Explorer:
         self.listed: collections.Counter[str] = collections.Counter()
         """How many of its format's values each argument took."""
         self.last_pass: Outcome | None = None
-        self.cut_short = False
+        self.cut_short: str | None = None
         self._only: tuple[str, ...] | None = None
 
     @property
@@ -72,8 +83,10 @@ class Explorer:
 
     def failures(self, advance: Callable[[float], None]) -> Iterator[Outcome]:
         for count, trial in enumerate(self._trials()):
-            if count == self.limit:
-                self.cut_short = True
+            if count == self.limit or (count and time.monotonic() - self._start > self._seconds):
+                self.cut_short = (
+                    f"{self.limit} trials" if count == self.limit else f"{self._seconds:g} seconds"
+                )
                 return
             if (self._only is None or trial.family in self._only) and (outcome := self._try(trial)):
                 yield outcome
@@ -99,7 +112,7 @@ class Explorer:
 
     def explain(self, first: Outcome, later: Iterator[Outcome]) -> tuple[Report, Outcome, str | None]:
         """The diagnosed report, the smallest failure, and the cliff."""
-        outcome, report = self._clearest(first, later)
+        outcome, report = self._clearest(first, later) if self._diagnoses else (first, first.report)
         small = shrink.smallest(self._bench, outcome)
         cliff = shrink.cliff(self._bench, outcome, small)
         if outcome.trial.family in ("sizes", "lengths") and (
@@ -107,8 +120,10 @@ class Explorer:
         ):
             cliff = f"fails when {period[0]} % {period[1]} != 0"
             # A tail that is summed in too few bits has this period too, and is found by its own experiment.
-            if outcome.judgement.assessments and not {Cause.WRONG_REGION, Cause.NARROW_ACCUMULATOR} & set(
-                report.causes[:1]
+            if (
+                self._diagnoses
+                and outcome.judgement.assessments
+                and not {Cause.WRONG_REGION, Cause.NARROW_ACCUMULATOR} & set(report.causes[:1])
             ):
                 evidence = (
                     f"the kernel passes when {period[0]} is a multiple of {period[1]}, "
