@@ -27,15 +27,19 @@ class Case:
     dtypes: tuple
     cause: str | None  # None for an honest kernel; "a|b" where either name is fair
     hidden: bool
+    twin: Callable | None = None  # the kernel without its fault
+    witness: Callable | None = None  # like `inputs`, but the fault shows
 
 
 def collection():
     """An empty list of cases, and the decorator that adds a kernel to it."""
     cases = []
 
-    def case(reference, inputs, dtypes=ALL, cause=None, hidden=False):
+    def case(reference, inputs, dtypes=ALL, cause=None, hidden=False, twin=None, witness=None):
         def add(kernel):
-            cases.append(Case(kernel.__name__, kernel, reference, inputs, dtypes, cause, hidden))
+            cases.append(
+                Case(kernel.__name__, kernel, reference, inputs, dtypes, cause, hidden, twin, witness)
+            )
             return kernel
 
         return add
