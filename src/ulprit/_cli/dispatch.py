@@ -9,20 +9,32 @@ import importlib
 import importlib.metadata
 import os
 import pkgutil
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
-from ulprit._cli import commands
+from ulprit._cli import commands, output
 from ulprit._errors import UsageError
+from ulprit._results.text import printable
 from ulprit._results.verdict import EXIT_MISUSE
+
+# As shells report a process that the signal ended.
+_EXIT_INTERRUPTED = 128 + signal.SIGINT
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="ulprit",
         description="Is this numerical difference rounding or a bug, and which bug?",
-        epilog="Exit status: 0 rounding, 1 bug, 2 misuse or unreadable input, 3 inconclusive.",
+        epilog="Exit status: 0 rounding, 1 bug, 2 misuse or unreadable input, 3 inconclusive, "
+        f"{_EXIT_INTERRUPTED} interrupted.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("ulprit"))
@@ -38,16 +50,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     try:
+        return _parser().parse_args(argv)
+    # argparse reports only a ValueError or a TypeError from an option's conversion.
+    except OverflowError:
+        raise UsageError("A number among the options is too large.") from None
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        options = _options(argv)
         return int(options._run(options))
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UsageError, OSError) as error:
-        print(f"ulprit: {error}", file=sys.stderr)
+        output.complain(str(error))
+    except KeyboardInterrupt:
+        output.complain("interrupted.")
+        return _EXIT_INTERRUPTED
+    except MemoryError:
+        output.complain("out of memory.")
     except Exception:
         # Python's own status for a crash is 1, which here would claim a bug in the user's kernel.
-        traceback.print_exc()
+        output.complain(f"stopped by an exception.\n{traceback.format_exc().rstrip()}")
     return EXIT_MISUSE

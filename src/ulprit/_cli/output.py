@@ -3,8 +3,10 @@
 import os
 import sys
 from pathlib import Path
+from typing import TextIO
 
 from ulprit._errors import UsageError
+from ulprit._results.text import printable
 
 
 def _is_page(path: Path) -> bool:
@@ -32,10 +34,18 @@ def guard_page(page: Path | None, *inputs: str | Path) -> None:
             raise UsageError(f"--html cannot write {page}: {folder} is not a folder that can be written.")
 
 
+def _print(text: str, stream: TextIO) -> None:
+    """Names from files may hold control characters, or letters that the console's encoding lacks."""
+    encoding = stream.encoding or "utf-8"
+    text = "\n".join(line if line.isprintable() else printable(line) for line in text.split("\n"))
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
 def show(result: object, as_json: bool) -> None:
     from ulprit._results import plain
 
-    # A name from a file may hold letters that the console's encoding lacks.
-    encoding = sys.stdout.encoding or "utf-8"
-    text = plain.to_json(result) if as_json else str(result)
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    _print(plain.to_json(result) if as_json else str(result), sys.stdout)
+
+
+def complain(message: str) -> None:
+    _print(f"ulprit: {message}", sys.stderr)

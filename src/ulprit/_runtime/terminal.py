@@ -4,6 +4,8 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
+from ulprit._results.text import printable
+
 
 @contextlib.contextmanager
 def progress(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
@@ -16,5 +18,5 @@ def progress(label: str, total: float | None) -> Iterator[Callable[[float], None
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(escape(label), total=total)
+        task = bar.add_task(escape(printable(label)), total=total)
         yield lambda amount: bar.advance(task, amount)
