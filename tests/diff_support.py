@@ -34,6 +34,19 @@ NIGHTLY = [
 ]
 
 
+X = np.random.default_rng(0).standard_normal((64, 96)).astype(np.float32)
+
+
+def changed(array, index, value):
+    array = array.copy()
+    array[index] = value
+    return array
+
+
+def notes(result):
+    return " ".join([note for tensor in result["tensors"] for note in tensor["notes"]] + result["notes"])
+
+
 class Differ:
     """Runs the command in this process, on paths or on content that it first writes to files."""
 

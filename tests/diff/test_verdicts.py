@@ -9,41 +9,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from diff_support import NIGHTLY, SAMPLES, STABLE, TYPED, Differ
+from diff_support import NIGHTLY, SAMPLES, STABLE, TYPED, X, changed, notes
 
 from ulprit import formats
 from ulprit._diff import scanning
 from ulprit._diff.alignment import Pair, Side
 from ulprit._diff.noise import Bound, Floor
-from ulprit._readers import safetensors_files
 from ulprit._values import arrays as _arrays
-
-X = np.random.default_rng(0).standard_normal((64, 96)).astype(np.float32)
-
-
-@pytest.fixture
-def diff(tmp_path, capsys):
-    return Differ(tmp_path, capsys)
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(**arrays):
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.safetensors"
-        safetensors_files.write(path, arrays, kind="test", metadata={})
-        return path
-
-    return save
-
-
-def changed(array, index, value):
-    array = array.copy()
-    array[index] = value
-    return array
-
-
-def notes(result):
-    return " ".join([note for tensor in result["tensors"] for note in tensor["notes"]] + result["notes"])
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in SAMPLES.glob("matrix*")))
@@ -319,7 +291,7 @@ def test_matching(diff):
         diff.verdict("Report,,\n,,\n1.5,2.5,3.5\n4.5,5.5,6.5", np.arange(1.5, 7).reshape(2, 3)) == "rounding"
     )
     assert diff.verdict(X[:0], X[:0]) == "inconclusive"
-    assert "not compared (line 2)" in notes(diff("[1.5, 2.5]\nloss was 0.25 then", "[1.5, 2.5]"))
+    assert "not compared (line 2)" in notes(diff("[1.5, 2.5]\nloss was 0.25 then", np.array([1.5, 2.5])))
 
 
 def test_shapes(diff):

@@ -91,6 +91,33 @@ FORMS = {
     "json": json.dumps({"run": {"out": M.tolist(), "device": "cpu"}}),
     "json, described": json.dumps({"shape": [2, 3], "dtype": "f32", "data": M.ravel().tolist()}),
     "json, strings": json.dumps(ROWS),
+    "c, in lines": "static const float out[2][3] = {  // 2 x 3\n  {1.5f, -0.25f, 1234.5F}, /* row 0 */\n"
+    "  {3.125e-05f, 2.f, -7.75f},\n};\n",
+    "gtest": "  Actual: { { 1.5, -0.25, 1234.5 }, { 3.125e-05, 2, -7.75 } }, whose element #1 doesn't match",
+    "tput colours": prefixed("\x1b[1m\x1b[31m", table(" ", line="{}\x1b(B\x1b[m")),
+    "colours spelled out": prefixed("^[[32m", table(" ", line="{}\\x1b[0m")),
+    "colours without escape": prefixed("[1;31m", table(" ", line="{}[0m")),
+    "hyperlink": f"\x1b]8;;file:///a.py\x1b\\x\x1b]8;;\x07 = {NESTED}",
+    "compose": prefixed("web-1  | ", table(" ")),
+    "compose, named": prefixed("trainer  | 2025-01-02T03:04:05.1234Z ", table(",")),
+    "kubectl": prefixed("[pod/train-7d9c/main] ", table(" ")),
+    "containerd": prefixed("2025-01-02T03:04:05.12345678{}Z stdout F ", table(" ")),
+    "mpirun": prefixed("[1,0]<stdout>:", table(" ")),
+    "mpirun, stamped": prefixed("Thu Jan  2 03:04:0{} 2025[1,0]<stdout>:"),
+    "mpich": prefixed("[0] "),
+    "srun": prefixed("0: "),
+    "logcat": prefixed("01-02 03:04:05.12{}  1234  1250 I native  : ", table(" ")),
+    "logcat, brief": prefixed("I/native  ( 1234): ", table(" ")),
+    "syslog": prefixed("Jan  2 03:04:0{} node7 python3[4242]: ", table(" ")),
+    "pytest, where": "E    +  where False = allclose(tensor(" + NESTED.replace("\n", "\\n") + "), 1)",
+    "pytest, approx": "E   assert y == approx(" + NESTED.replace("2.0", "2.0 \u00b1 2.0e-06") + ")",
+    "numpy scalars in rows": table(" ", cell="np.float64({})"),
+    "numpy scalars in tuples": repr(tuple(map(tuple, M))),
+    "label that ends in size": f"step_size = {NESTED}",
+    "json, fenced": "I get\n```json\n"
+    + json.dumps({"shape": [2, 3], "data": M.tolist()}, indent=1)
+    + "\n```",
+    "json, prefixed": prefixed("web-1  | ", json.dumps({"shape": [2, 3], "data": M.tolist()}, indent=1)),
     "typography": table("\u00a0").replace("-", "\u2212").replace("2", "\uff12"),
 }
 
@@ -100,7 +127,7 @@ def test_every_form_gives_the_values(form):
     assert np.array_equal(values(FORMS[form]), M)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r", "\r\r\n"])
 def test_encodings_and_line_ends(encoding, line_end):
     mark = "\ufeff" * encoding.endswith("be")

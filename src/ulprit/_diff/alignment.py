@@ -3,7 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,6 @@ from ulprit import formats
 from ulprit._readers import FileTensor
 from ulprit._results.verdict import Verdict
 from ulprit._values.arrays import Array
-
-Positions = tuple[NDArray[np.int64], ...]
 
 
 class Side(NamedTuple):
@@ -50,7 +48,7 @@ class Pair:
         return tuple(map(int, np.unravel_index(flat, [n or 1 for n in self.shape])))
 
 
-class Mismatch(NamedTuple):
+class ShapeConflict(NamedTuple):
     verdict: Verdict
     reason: str
 
@@ -105,74 +103,65 @@ def _wholes(a: FileTensor, b: FileTensor) -> Pair | None:
     return Pair(a=_side(a, shape), b=_side(b, shape), shape=shape, notes=(note,))
 
 
-def _shared_axis(
-    shown: list[NDArray[np.int64] | None], stated: list[int | None]
-) -> tuple[int | None, NDArray[np.int64], list[NDArray[np.int64]]] | None:
-    """The axis's length, the positions that both show, and where each side holds them. None shows all."""
-    known = {n for n in stated if n is not None}
-    if len(known) > 1:
-        return None
-    length = known.pop() if known else None
-    if length is not None:
-        if any(p is not None and (len(p) > length or p.max(initial=-1) >= length) for p in shown):
+def _shown(tensor: FileTensor, axes: int) -> tuple[tuple[int | None, ...], NDArray[np.int64] | None] | None:
+    """The lengths in this many axes, and the indices of the values at hand; None for those if it is whole."""
+    if tensor.printed is None or tensor.printed.whole:
+        shape = tensor.shape
+        if len(shape) != axes:
+            shape = (math.prod(shape),) if axes == 1 else _squeezed(shape) if len(shape) > axes else shape
+        return ((1,) * (axes - len(shape)) + shape, None) if len(shape) <= axes else None
+    stated, indices = tensor.printed.lengths, tensor.printed.indices()
+    extra = len(stated) - axes
+    return (stated[extra:], indices[:, extra:]) if all(n == 1 for n in stated[:extra]) else None
+
+
+def _from_start(indices: NDArray[np.int64], shape: tuple[int | None, ...]) -> NDArray[np.int64] | None:
+    """The indices counted from the start where the length is known, or None if they do not fit it."""
+    for along, length in zip(indices.T, shape, strict=True):
+        if length is not None and along.max(initial=-1) + 1 - along.min(initial=0) > length:
             return None
-        shown = [p if p is None else np.where(p < 0, p + length, p) for p in shown]
-    partial = [p for p in shown if p is not None]
-    common = partial[0][np.isin(partial[0], partial[-1])]
-    places = [common if p is None else np.flatnonzero(np.isin(p, common)) for p in shown]
-    return length, common, places
+    return np.where(indices < 0, indices + np.array([n or 0 for n in shape], np.int64), indices)
 
 
-def _select(side: Side, places: list[NDArray[np.int64]]) -> Side:
-    grid = np.ix_(*places)
-    array = side.array._replace(bits=side.array.bits[grid])
-    return Side(array, side.dtype, None if side.slack is None else side.slack[grid])
+def _taken(tensor: FileTensor, shape: tuple[int, ...], index: tuple[NDArray[np.int64], ...]) -> Side:
+    side = _side(tensor, shape)
+    array = side.array._replace(bits=side.array.bits[index])
+    return Side(array, side.dtype, None if side.slack is None else side.slack[index])
 
 
-def _flat(side: Side, seen: NDArray[Any]) -> Side:
-    array = side.array._replace(bits=side.array.bits[seen])
-    return Side(array, side.dtype, None if side.slack is None else side.slack[seen])
-
-
-def _lists_all(a: FileTensor, b: FileTensor, positions: Positions) -> bool:
+def _lists_all(a: FileTensor, b: FileTensor, shared: int) -> bool:
     """Indexed lines give no length. Two gapless lists of the same indices are taken to be complete."""
-    gapless = all(len(p) and p[0] in (0, 1) and p[-1] - p[0] == len(p) - 1 for p in positions)
-    open_ended = all(n is None for n in (*lengths(a), *lengths(b)))
-    return gapless and open_ended and a.shape == b.shape == tuple(map(len, positions))
+    return all(t.printed and t.printed.may_be_whole and math.prod(t.shape) == shared for t in (a, b))
 
 
 def _parts(a: FileTensor, b: FileTensor) -> Pair | None:
-    tensors, shapes, notes = (a, b), [a.shape, b.shape], []
-    axes = len(b.shape if _whole(a) else a.shape)
-    for i, tensor in enumerate(tensors):
-        if len(tensor.shape) != axes:
-            shapes[i] = (math.prod(tensor.shape),) if axes == 1 else _squeezed(tensor.shape)
-            if not _whole(tensor) or len(shapes[i]) != axes:
-                return None
-            notes.append(f"The shape {tensor.shape} was taken as {shapes[i]}, as the other side prints it.")
-    found = []
-    for axis in range(axes):
-        shown = [None if t.printed is None or _whole(t) else t.printed.positions[axis] for t in tensors]
-        stated = [s[axis] if _whole(t) else lengths(t)[axis] for t, s in zip(tensors, shapes, strict=True)]
-        if (shared := _shared_axis(shown, stated)) is None:
+    axes = min(len(lengths(tensor)) for tensor in (a, b) if not _whole(tensor))
+    first, second = _shown(a, axes), _shown(b, axes)
+    if not (first and second) or any(len({*ns} - {None}) > 1 for ns in zip(first[0], second[0], strict=True)):
+        return None
+    shape = tuple(m if n is None else n for n, m in zip(first[0], second[0], strict=True))
+    rows: list[dict[tuple[int, ...], int] | None] = []
+    for _, indices in (first, second):
+        if indices is not None and (indices := _from_start(indices, shape)) is None:
             return None
-        found.append(shared)
-    shape, positions, places = zip(*found, strict=True)
-    sides = [_select(_side(tensors[i], shapes[i]), [axis[i] for axis in places]) for i in (0, 1)]
-    seen = np.ones(tuple(map(len, positions)), bool)
-    for side in sides:
-        if side.slack is not None:
-            seen &= ~np.isnan(side.slack[..., 0] if side.array.complex else side.slack)
-    if seen.all() and _lists_all(a, b, positions):
-        shape = seen.shape
-    return Pair(
-        a=_flat(sides[0], seen),
-        b=_flat(sides[1], seen),
-        shape=shape,
-        unseen=None if None in shape else math.prod(shape) - int(seen.sum()),
-        indices=np.stack([p[i] for p, i in zip(positions, np.nonzero(seen), strict=True)], -1),
-        notes=tuple(notes),
+        rows.append(None if indices is None else {tuple(row): i for i, row in enumerate(indices.tolist())})
+    partial = [found for found in rows if found is not None]
+    common = [index for index in partial[0] if index in partial[-1]]
+    shared = np.array(common, np.int64).reshape(len(common), axes)
+    x, y = (
+        _taken(tensor, tuple(n or 0 for n in shape), tuple(shared.T))
+        if found is None
+        else _taken(tensor, (math.prod(tensor.shape),), (np.array([found[i] for i in common], np.int64),))
+        for tensor, found in zip((a, b), rows, strict=True)
     )
+    notes = tuple(
+        f"The shape {tensor.shape} was taken as {shape}, as the other side prints it."
+        for tensor in (a, b)
+        if _whole(tensor) and tensor.shape != shape
+    )
+    shape = a.shape if _lists_all(a, b, len(common)) else shape
+    unseen = None if None in shape else math.prod(n or 0 for n in shape) - len(common)
+    return Pair(a=x, b=y, shape=shape, unseen=unseen, indices=shared, notes=notes)
 
 
 def _shape_text(tensor: FileTensor) -> str:
@@ -183,18 +172,18 @@ def _shape_text(tensor: FileTensor) -> str:
     return f"({', '.join(sizes)})"
 
 
-def align(a: FileTensor, b: FileTensor) -> Pair | Mismatch:
+def align(a: FileTensor, b: FileTensor) -> Pair | ShapeConflict:
     readings = [[t for t in (tensor, tensor.other_reading) if t is not None] for tensor in (a, b)]
     for x, y in itertools.product(*readings):
         if pair := _wholes(x, y) if _whole(x) and _whole(y) else _parts(x, y):
             if pair.a.array.complex != pair.b.array.complex:
-                return Mismatch(Verdict.BUG, "One side is complex and the other is real.")
+                return ShapeConflict(Verdict.BUG, "One side is complex and the other is real.")
             return replace(pair, notes=tuple(dict.fromkeys((*x.notes, *y.notes, *pair.notes))))
     reason = f"The shapes differ: {_shape_text(a)} against {_shape_text(b)}."
     if len(a.shape) == 2 and a.shape == b.shape[::-1]:
         reason += " One may be the transpose of the other."
     if any(tensor.printed and not tensor.printed.bracketed for tensor in (a, b)):
-        return Mismatch(
+        return ShapeConflict(
             Verdict.INCONCLUSIVE, f"{reason} Text without brackets may be cut or laid out otherwise."
         )
-    return Mismatch(Verdict.BUG, reason)
+    return ShapeConflict(Verdict.BUG, reason)

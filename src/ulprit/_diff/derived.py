@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulprit._diff import judging, noise, scanning
+from ulprit._diff import dtypes, judging, noise, scanning
 from ulprit._diff.alignment import Pair
 from ulprit._diff.noise import Bound, Floats, Floor
 from ulprit._diff.results import TensorDiff
-from ulprit._diff.scanning import Sample
+from ulprit._diff.scanning import PairSample
 from ulprit._results.verdict import Verdict
 
 _NAME = re.compile(r"(?i)(?<![a-z])(?:(?:abs|max|rel)?diffs?|differences?|deltas?|errs?|errors?)(?![a-z])")
@@ -22,7 +22,7 @@ _NAME = re.compile(r"(?i)(?<![a-z])(?:(?:abs|max|rel)?diffs?|differences?|deltas
 NEIGHBOURS = 6
 
 
-def _explains(block: Sample, x: Sample, y: Sample, eps: float, named: bool) -> bool:
+def _explains(block: PairSample, x: PairSample, y: PairSample, eps: float, named: bool) -> bool:
     """Whether both sides are x - y, y - x or |x - y|; or, as one number, the largest or mean |x - y|."""
     forms: Sequence[Callable[[Floats], Floats]] = (np.positive, np.negative, np.abs)
     summary = len(block.a) == 1 and len(x.a) > 1
@@ -51,12 +51,15 @@ def may_be_operand(other: TensorDiff, block: TensorDiff) -> bool:
 
 
 def rejudge(
-    result: TensorDiff, pair: Pair, others: Sequence[tuple[str, Pair, Sample]], options: judging.Options
+    result: TensorDiff,
+    pair: Pair,
+    others: Sequence[tuple[str, Pair, PairSample]],
+    choices: judging.UserChoices,
 ) -> TensorDiff:
     """The result at the scale of its operands, if it has any among `others`."""
     named = bool(_NAME.search(result.name))
     block = scanning.sample(pair)
-    format = judging.working_format(pair, block, options)[0]
+    format = dtypes.working_format(pair, block, choices.dtypes)[0]
     operands = [o for o in others if pair.count == 1 or np.array_equal(o[2].places, block.places)]
     for (first, x_pair, x), (second, y_pair, y) in itertools.combinations(operands, 2):
         if (
@@ -68,7 +71,7 @@ def rejudge(
         bounds = []
         for operand, sample in ((x_pair, x), (y_pair, y)):
             floor = noise.estimate(
-                judging.working_format(operand, sample, options)[0], noise.scale(sample.a, sample.b)
+                dtypes.working_format(operand, sample, choices.dtypes)[0], noise.scale(sample.a, sample.b)
             )
             largest = float(np.abs(sample.a).max(where=noise.without_masks(sample.a), initial=0))
             bounds.append([float(bound.allowed(largest)) for bound in floor])

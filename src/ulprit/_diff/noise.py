@@ -19,11 +19,12 @@ _NARROW_EPS = 2
 _WIDE_EPS = 32
 # A chain of a few dozen ops adds up to this factor (the root of their number). Within it, nothing is known.
 _DOUBT = 4
-# The masks in use are -1e4 (-9,984 in bfloat16), -1e9, -1e30 and a format's limits.
-_SMALLEST_MASK = 9e3
-_SURELY_MASK = 9e8
+# The masks in use are -100, -1000, -1e4 (-9,984 in bfloat16), -1e9, -1e30 and a format's limits. A small one
+# must be a round number or fill many places, since a signal is more often of that size.
+_SMALLEST_MASK, _LARGE_MASK, _SURELY_MASK = 50, 9e3, 9e8
+_FILLED = 8
 # A mask is there to swamp the values beside it, and adding them to it moves it little.
-_MASK_GAP = 32
+_MASK_GAP, _SMALL_MASK_GAP = 32, 8
 _MASK_SPREAD = 1.02
 # Outliers are cut to this quantile, so that a few huge activations do not excuse errors in all the rest.
 _BULK = 0.99
@@ -64,7 +65,7 @@ def _looks_like_mask(values: Floats) -> bool:
     if size >= _SURELY_MASK or 65000 < size < 65536:
         return True
     one_digit = math.isclose(size, float(f"{size:.0e}"), rel_tol=0.005)
-    return bool((values < 0).all()) and (len(values) > 1 or one_digit)
+    return bool((values < 0).all()) and (len(values) >= (2 if size >= _LARGE_MASK else _FILLED) or one_digit)
 
 
 def without_masks(values: Floats) -> NDArray[np.bool_]:
@@ -80,7 +81,8 @@ def without_masks(values: Floats) -> NDArray[np.bool_]:
         cluster = kept & (size >= top / _MASK_SPREAD)
         others = size[kept & ~cluster & (size > below)]
         doubled = bool((others <= top / 2 * _MASK_SPREAD).all())
-        if not (doubled and below <= top / _MASK_GAP and _looks_like_mask(values[cluster])):
+        gap = _MASK_GAP if top >= _LARGE_MASK else _SMALL_MASK_GAP
+        if not (doubled and below <= top / gap and _looks_like_mask(values[cluster])):
             break
         kept &= size <= below
     return np.asarray(kept)
@@ -107,6 +109,20 @@ def is_quantised(format: Format) -> bool:
     return format.bits <= 8 and format.name != "bool"
 
 
+def is_own_accumulator(format: Format) -> bool:
+    return format.precision >= _FLOAT32.precision
+
+
+def for_whole_numbers(format: Format, *sides: Floats) -> Floor:
+    """Quantised codes may flip to the next one. Masks and labels, which 8 bits also hold, may not."""
+    exact, step = Bound(0.0, 0.0), Bound(0.0, 1.0)
+    if not is_quantised(format) or len(levels := min(map(np.unique, sides), key=len)) <= 2:
+        return Floor(exact, exact)
+    # Codes are scaled to fill the format, or at least spread to both sides of zero.
+    spread = np.ptp(levels) >= 2 ** (format.bits - 1) - 1 or (levels < 0).sum() >= _WITNESSES
+    return Floor(step if spread and len(levels) >= format.bits else exact, step)
+
+
 def estimate(format: Format, scale: Scale) -> Floor:
     if not format.is_float:
         step = Bound(0.0, float(is_quantised(format)))
@@ -114,7 +130,7 @@ def estimate(format: Format, scale: Scale) -> Floor:
     # A quantised value is a wider one, with that one's noise, which may then round to the next code.
     source = _BFLOAT16 if is_quantised(format) else format
     step_size = format.eps / (1 + format.eps) if is_quantised(format) else 0.0
-    relative = source.eps * (_WIDE_EPS if source.precision >= _FLOAT32.precision else _NARROW_EPS)
+    relative = source.eps * (_WIDE_EPS if is_own_accumulator(source) else _NARROW_EPS)
     # float32's subnormals, which bfloat16 shares, are often flushed to zero.
     flushed = format.exponent_bits >= _FLOAT32.exponent_bits
     least = format.smallest_normal if flushed else format.smallest_subnormal

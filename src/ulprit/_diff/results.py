@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ulprit._results import text
+from ulprit._results.base import VerdictResult
 from ulprit._results.verdict import Verdict
 
 # More than a screenful helps nobody; --json and --html list every tensor.
@@ -15,7 +16,7 @@ _ORDER = {Verdict.BUG: 0, Verdict.INCONCLUSIVE: 1, Verdict.ROUNDING: 2}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Worst:
+class WorstValues:
     index: tuple[int, ...]
     """Negative where it counts from the end of an axis of unknown length."""
     a: float
@@ -38,7 +39,7 @@ class TensorDiff:
     max_abs: float = 0.0
     rtol: float | None = None
     atol: float | None = None
-    worst: Worst | None = None
+    worst: WorstValues | None = None
     noise_around_zero: tuple[tuple[int, ...], ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -74,8 +75,8 @@ class TensorDiff:
         return [*lines, *self.notes]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Diff:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Diff(VerdictResult):
     verdict: Verdict
     summary: str
     a: str
@@ -94,9 +95,7 @@ class Diff:
         lines = []
         for path, names in ((self.a, self.only_in_a), (self.b, self.only_in_b)):
             if names:
-                listed = ", ".join(name or "(no name)" for name in names[:limit])
-                more = f" and {len(names) - limit:,} more" if limit and len(names) > limit else ""
-                lines.append(f"Only in {path}: {listed}{more}.")
+                lines.append(f"Only in {path}: {text.listed([n or '(no name)' for n in names], limit)}.")
         lines += self.notes
         if self.estimated and any(tensor.differing and tensor.rtol for tensor in self.tensors):
             lines.append(_ESTIMATE)
@@ -110,9 +109,8 @@ class Diff:
         if len(shown) > _LISTED:
             lines.append(f"... and {len(shown) - _LISTED:,} more tensors; --json and --html list them all.")
         if shown and (identical := len(self.tensors) - len(shown)):
-            lines.append(f"No difference in {count(identical, 'other tensor')}.")
-        body = "".join(f"\n  {printable(line)}" for line in (*lines, *self.remarks(_LISTED)))
-        return f"{self.verdict}: {printable(self.summary)}" + (f"\n{body}" if body else "")
+            lines.append(f"No difference in {text.plural(identical, 'other tensor')}.")
+        return text.message(self._headline(), [*lines, *self.remarks(_LISTED)])
 
 
 def printable(line: str) -> str:
@@ -125,8 +123,4 @@ def count(number: int, noun: str) -> str:
 
 
 def against(a: float, b: float) -> str:
-    """Two values, with enough digits to tell them apart."""
-    if isinstance(a, int) and isinstance(b, int):
-        return f"{a} against {b}"
-    digits = next((d for d in range(5, 18) if f"{a:.{d - 2}e}" != f"{b:.{d - 2}e}"), 5)
-    return f"{a:.{digits}g} against {b:.{digits}g}"
+    return " against ".join(text.apart(a, b))

@@ -9,11 +9,15 @@ from numpy.typing import NDArray
 
 from ulprit import _native
 from ulprit._diff.alignment import Pair, Side, unpacked
-from ulprit._diff.noise import Floats, Floor, without_masks
+from ulprit._diff.noise import Bound, Floats, Floor, without_masks
 from ulprit._values.arrays import Array
 
 # A piece that has to be copied takes at most 32 MiB on each side.
 _PIECE = 1 << 22
+# NumPy makes a float64 temporary for each step, and these stay in the cache.
+_DECODED_PIECE = 1 << 16
+# The native pass works in float32, and must not find a value outside that this misses.
+_MARGIN = 1 - 2.0**-20
 # Gives the scale to about 1%, and costs little beside a pass over a large tensor.
 SAMPLE = 1 << 12
 # With fewer telling values than this in the sample, the scale is sought in the whole tensor.
@@ -34,7 +38,7 @@ class Tally(NamedTuple):
     max_abs: float = 0.0
 
 
-class Sample(NamedTuple):
+class PairSample(NamedTuple):
     """Values at the same places on both sides, each with the slack of its digits."""
 
     places: NDArray[np.int64]
@@ -44,15 +48,15 @@ class Sample(NamedTuple):
     slack_b: Floats
 
 
-def _pieces(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+def _pieces(shape: tuple[int, ...], size: int) -> Iterator[tuple[Any, ...]]:
     """Indices that cover an array in row order."""
-    if math.prod(shape) <= _PIECE:
+    if math.prod(shape) <= size:
         yield (...,)
-    elif (inner := math.prod(shape[1:])) <= _PIECE:
-        rows = _PIECE // inner
+    elif (inner := math.prod(shape[1:])) <= size:
+        rows = size // inner
         yield from ((slice(start, start + rows),) for start in range(0, shape[0], rows))
     else:
-        yield from ((row, *rest) for row in range(shape[0]) for rest in _pieces(shape[1:]))
+        yield from ((row, *rest) for row in range(shape[0]) for rest in _pieces(shape[1:], size))
 
 
 def _piece(array: Array, index: tuple[Any, ...]) -> Array:
@@ -72,7 +76,7 @@ def tally(pair: Pair, floor: Floor, advance: Callable[[float], None] = lambda _:
     slacks = [found for side in (pair.a, pair.b) if (found := slack(side)) is not None]
     room = np.asarray(sum(slacks)) if slacks else None
     total, offset = Tally(), 0
-    for index in _pieces(pair.a.array.bits.shape) if pair.count else ():
+    for index in _pieces(pair.a.array.bits.shape, _PIECE) if pair.count else ():
         a, b = _piece(pair.a.array, index), _piece(pair.b.array, index)
         piece = None if room is None else np.ascontiguousarray(room[index])
         codecs = _native.codec(a.format), _native.codec(b.format)
@@ -89,6 +93,20 @@ def tally(pair: Pair, floor: Floor, advance: Callable[[float], None] = lambda _:
         offset += a.bits.size
         advance(a.bits.size / (pair.count * pair.components))
     return total
+
+
+def outside(pair: Pair, bound: Bound, most: int) -> NDArray[np.int64]:
+    """The first places, up to `most`, where the values differ by more than the bound."""
+    found, offset = [], 0
+    for index in _pieces(pair.a.array.bits.shape, _DECODED_PIECE):
+        a, b = (_piece(side.array, index).values() for side in (pair.a, pair.b))
+        room = sum(side.slack[index].ravel() for side in (pair.a, pair.b) if side.slack is not None)
+        allowed = _MARGIN * bound.allowed(np.maximum(np.abs(a), np.abs(b))) + room
+        found.append(offset + np.flatnonzero(np.abs(a - b) > allowed))
+        offset += len(a)
+        if sum(map(len, found)) >= most:
+            break
+    return np.concatenate(found)[:most]
 
 
 def _gather(array: Array, places: NDArray[np.int64]) -> Array:
@@ -108,13 +126,13 @@ def value(array: Array, place: int) -> float:
     return float(one.values()[0]) if one.format.is_float else int(one.values()[0])
 
 
-def at(pair: Pair, places: NDArray[np.int64]) -> Sample:
+def at(pair: Pair, places: NDArray[np.int64]) -> PairSample:
     a, b = (_gather(side.array, places).values() for side in (pair.a, pair.b))
     slacks = [
         np.zeros(len(places)) if (s := slack(side)) is None else s.reshape(-1)[places]
         for side in (pair.a, pair.b)
     ]
-    return Sample(places, a, b, *slacks)
+    return PairSample(places, a, b, *slacks)
 
 
 def _spread(size: int, count: int) -> NDArray[np.int64]:
@@ -125,18 +143,18 @@ def _spread(size: int, count: int) -> NDArray[np.int64]:
     return (starts[:, None] + np.arange(_RUN)).ravel()
 
 
-def sample(pair: Pair) -> Sample:
+def sample(pair: Pair) -> PairSample:
     return at(pair, _spread(pair.count * pair.components, SAMPLE))
 
 
-def telling_sample(pair: Pair, first: Sample) -> Sample:
+def telling_sample(pair: Pair, first: PairSample) -> PairSample:
     """A sample of the few values that are not zeros or masks, or `first` if that has enough of them."""
     if pair.count * pair.components <= SAMPLE or np.count_nonzero(without_masks(first.a)) >= _ENOUGH:
         return first
     masks = np.abs(first.a[np.isfinite(first.a) & (first.a != 0) & ~without_masks(first.a)])
     limit = masks.min(initial=np.inf) / 2
     found, offset = [], 0
-    for index in _pieces(pair.a.array.bits.shape):
+    for index in _pieces(pair.a.array.bits.shape, _PIECE):
         size = _piece(pair.a.array, index).values()
         np.abs(size, out=size)
         places = np.flatnonzero((size > 0) & (size < limit))

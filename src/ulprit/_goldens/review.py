@@ -81,7 +81,7 @@ def _read(golden: Any) -> _Typed:
     assert tensor.printed is not None
     if tensor.load().complex or (dtype or "").startswith("complex"):
         raise UsageError("Review the real and imaginary parts of a complex golden one at a time.")
-    if not math.prod(tensor.shape) or np.isnan(tensor.printed.slack).any():
+    if not math.prod(tensor.shape) or tensor.printed.scattered is not None:
         raise UsageError("The golden must give each of its values, and at least one.")
     return _Typed(tensor.load().values(), tensor.printed.slack, dtype)
 

@@ -17,6 +17,8 @@ from ulprit._readers import model
 
 # A member's local header ends with the lengths of its name and extra field (APPNOTE 4.3.7).
 _LOCAL_HEADER = struct.Struct("<26xHH")
+# Bit 0 of a member's flags (APPNOTE 4.4.4).
+_ENCRYPTED = 1
 
 
 @contextlib.contextmanager
@@ -53,7 +55,9 @@ def opened(path: Path, limit: int) -> zipfile.ZipFile:
     try:
         # The other methods inflate without a bound on each step.
         if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
-            raise UsageError("the archive uses a compression other than deflate. Unpack it first.")
+            raise model.UnreadableError("the archive uses a compression other than deflate. Unpack it first.")
+        if any(m.flag_bits & _ENCRYPTED for m in members):
+            raise model.UnreadableError("the archive is encrypted. Unpack it first.")
         if sum(m.compress_size for m in members) > path.stat().st_size:
             raise UsageError("the archive's directory claims more than the file holds.")
         require_within(sum(m.file_size for m in members if m.compress_type != zipfile.ZIP_STORED), limit)

@@ -1,17 +1,21 @@
 """What every reader gives: named tensors, whose values are loaded only when they are needed."""
 
 import contextlib
+import hashlib
+import json
 import math
 import mmap
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ulprit._errors import UsageError
+from ulprit._results.text import printable
 from ulprit._values import arrays
 from ulprit._values.arrays import Array
 
@@ -19,6 +23,14 @@ from ulprit._values.arrays import Array
 MAX_DEPTH = 31
 # Above what people put in one compressed archive, and a few seconds' work to inflate.
 INFLATE_LIMIT = 4 << 30
+# Some ten million printed values, which take a minute to read. Whoever has more has saved tensors.
+TEXT_LIMIT = 128 << 20
+READ = "\0"
+"""Stands in an `UnreadText` for values that went into a tensor. Decoded text holds no such character."""
+
+
+class UnreadableError(UsageError):
+    """The file or entry is sound, but of a kind that ulprit does not read."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +49,7 @@ class Printed:
     """What is known of a tensor that was read from text, beyond the values shown."""
 
     slack: NDArray[np.float64]
-    """Half the width of the interval that each number stands for; NaN where no number was shown."""
+    """Half the width of the interval that each number stands for."""
     positions: tuple[NDArray[np.int64], ...]
     """For each axis, the indices shown. Negative ones count from the end."""
     lengths: tuple[int | None, ...]
@@ -46,10 +58,22 @@ class Printed:
     """Whether brackets give the shape. Otherwise it may be no more than the layout of the lines."""
     columns: tuple[str, ...] = ()
     """The names in a table's header."""
+    line: int = 0
+    scattered: NDArray[np.int64] | None = None
+    """Where the values fill no grid: the index of each, a row each. The values are then flat."""
+    may_be_whole: bool = False
+    """Whether the text lists every index from the first, and only does not say that it has ended."""
 
     @property
     def whole(self) -> bool:
-        return all(n == len(shown) for n, shown in zip(self.lengths, self.positions, strict=True))
+        shown = zip(self.lengths, self.positions, strict=True)
+        return self.scattered is None and all(n == len(positions) for n, positions in shown)
+
+    def indices(self) -> NDArray[np.int64]:
+        """The index of each value shown, a row each."""
+        if self.scattered is not None:
+            return self.scattered
+        return np.stack([axis.ravel() for axis in np.meshgrid(*self.positions, indexing="ij")], -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,12 +91,56 @@ class FileTensor:
     """The same text read another way, for when only that fits the other file's shape."""
 
 
+class UnreadText(NamedTuple):
+    """What is left of a line or a string once its tensors are taken out."""
+
+    place: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A file of a folder or an entry of a file that gave no tensor."""
+
+    name: str
+    reason: str
+    digest: Callable[[], object] | None
+    """Gives equal values for equal content. None where the content is out of reach."""
+    is_tensor: bool = True
+    """False for what would not be a tensor in any other file either."""
+    path: Path | None = None
+
+
 @dataclass
 class Contents:
+    """All of a file or folder: whatever is not in `tensors` is in `skipped` or `unread`."""
+
     tensors: list[FileTensor]
     notes: list[str] = field(default_factory=list)
-    asides: list[FileTensor] = field(default_factory=list)
-    """Single labelled numbers beside a log's tensors, which may or may not be results."""
+    skipped: list[Skipped] = field(default_factory=list)
+    unread: list[UnreadText] = field(default_factory=list)
+    is_text: bool = False
+    is_folder: bool = False
+
+    def extend(self, part: "Contents", prefix: str = "") -> None:
+        def within(name: str) -> str:
+            return f"{prefix}/{name}" if prefix and name else prefix or name
+
+        self.tensors += [replace(tensor, name=within(tensor.name)) for tensor in part.tensors]
+        self.skipped += [replace(entry, name=within(entry.name)) for entry in part.skipped]
+        self.unread += [UnreadText(within(place), text) for place, text in part.unread]
+        self.notes += part.notes
+
+
+def why_empty(contents: Contents) -> str:
+    cause = "it holds no tensors."
+    if contents.is_text:
+        cause = (
+            "the text holds no numbers in a form that ulprit reads: "
+            "lists in brackets, rows of numbers, '[i] = value' lines or JSON."
+        )
+    skipped = sorted(contents.skipped, key=lambda entry: not entry.is_tensor)[:3]
+    return " ".join([cause, *(f"{entry.name!r} was skipped: {entry.reason}" for entry in skipped)])
 
 
 def held(name: str, array: Array) -> FileTensor:
@@ -82,7 +150,27 @@ def held(name: str, array: Array) -> FileTensor:
     return FileTensor(name=name, shape=shape, dtype=array.dtype_name, load=lambda: array)
 
 
-def numbered(tensors: Sequence[FileTensor]) -> list[FileTensor]:
+def natural(name: str) -> list[tuple[int, str]]:
+    """A key that sorts layer 2 before layer 10."""
+    parts = re.split(r"([0-9]+)", name)
+    return [(len(part.lstrip("0")), part.lstrip("0")) if i % 2 else (0, part) for i, part in enumerate(parts)]
+
+
+def in_natural_order(tensors: list[FileTensor]) -> list[FileTensor]:
+    """An order in which like names already ascend is kept, since it is most often that of execution."""
+    last: dict[str, list[tuple[int, str]]] = {}
+    for tensor in tensors:
+        pattern, key = re.sub(r"[0-9]+", "0", tensor.name), natural(tensor.name)
+        if key < last.get(pattern, key):
+            return sorted(tensors, key=lambda tensor: natural(tensor.name))
+        last[pattern] = key
+    return tensors
+
+
+_Named = TypeVar("_Named", FileTensor, Skipped)
+
+
+def numbered(tensors: Sequence[_Named]) -> list[_Named]:
     """Repeats of a name become "name #2" and so on, and so are matched in order."""
     counts: dict[str, int] = {}
     result = []
@@ -114,6 +202,14 @@ def mapped(file: IO[bytes]) -> NDArray[np.uint8]:
     return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
+def digest(content: NDArray[np.uint8], outline: object = None) -> object:
+    return outline, hashlib.sha256(content.data).digest()
+
+
+def decoded(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
 def byte_count(dtype: str, shape: Sequence[int]) -> int:
     format, is_complex = arrays.describe(dtype)
     return math.prod(shape) * format.itemsize * (1 + is_complex)
@@ -131,7 +227,8 @@ def naming(source: Path | str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{source}: {error}") from None
+        kind = UnreadableError if isinstance(error, UnreadableError) else UsageError
+        raise kind(printable(f"{source}: {error}")) from None
 
 
 _DTYPE_WORDS = {

@@ -23,8 +23,8 @@ MAGIC = b"\x93NUMPY"
 _MAX_HEADER = 10_000
 
 
-class _NotNumbers(UsageError):
-    pass
+class _StringsError(model.UnreadableError):
+    """An array of strings is a label, not a tensor."""
 
 
 class _Header(NamedTuple):
@@ -33,12 +33,15 @@ class _Header(NamedTuple):
     shape: tuple[int, ...]
     fortran: bool
     size: int
+    end: int
 
 
 def _dtype(descr: object, hints: model.Hints) -> tuple[str, str]:
     found = re.fullmatch(r"([<>|=]?)([biufcV])(\d{1,2})", descr) if isinstance(descr, str) else None
+    if isinstance(descr, str) and descr[1:2] in ("U", "S"):
+        raise _StringsError("it holds strings.")
     if found is None:
-        raise _NotNumbers(
+        raise model.UnreadableError(
             "it holds pickled Python objects, which are never loaded."
             if descr == "|O"
             else f"its dtype {descr!r:.80} is not a number format."
@@ -49,14 +52,15 @@ def _dtype(descr: object, hints: model.Hints) -> tuple[str, str]:
         return "float8_e5m2", order
     if kind == "V":
         if hints.dtype is None or model.byte_count(hints.dtype, ()) != size:
-            raise UsageError(
+            raise model.UnreadableError(
                 f"its values are {size}-byte codes of no stated format, as NumPy saves bfloat16 and fp8. "
                 f"State it, for example --dtype {'bfloat16' if size == 2 else 'float8_e4m3fn'}."
             )
         return hints.dtype, order
     name = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}[kind]
     name += "" if kind == "b" else str(8 * size)
-    arrays.describe(name)
+    if model.dtype_named(name) is None:
+        raise model.UnreadableError(f"ulprit cannot read its dtype {name}.")
     return name, order
 
 
@@ -69,8 +73,10 @@ def _header(file: IO[bytes], total: int, hints: model.Hints) -> _Header:
     width = 2 if start[6] == 1 else 4
     length = int.from_bytes(file.read(width), "little")
     size = 8 + width + length
-    if size > total or length > _MAX_HEADER:
+    if size > total:
         raise UsageError(f"the header claims {size:,} bytes of a file of {total:,}. It is cut or corrupt.")
+    if length > _MAX_HEADER:
+        raise model.UnreadableError(f"its header has {length:,} bytes; the limit is {_MAX_HEADER:,}.")
     text = file.read(length).decode("latin-1")
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -81,34 +87,45 @@ def _header(file: IO[bytes], total: int, hints: model.Hints) -> _Header:
     dtype, order = _dtype(descr, hints)
     shape = model.checked_shape(stated, "the array")
     needed = model.byte_count(dtype, shape)
-    if needed != total - size:
-        cause = "It is cut or corrupt" if needed > total - size else "It is corrupt, or holds several arrays"
+    if needed > total - size:
         raise UsageError(
-            f"the header claims {needed:,} bytes of data, but the file holds {total - size:,}. {cause}."
+            f"the header claims {needed:,} bytes of data, but the file holds {total - size:,}. "
+            "It is cut or corrupt."
         )
-    return _Header(dtype, order, shape, bool(fortran), size)
+    return _Header(dtype, order, shape, bool(fortran), size, size + needed)
 
 
 def _array(data: NDArray[np.uint8], header: _Header) -> Array:
     if not header.fortran:
-        return model.view(data[header.size :], header.dtype, header.shape, header.byte_order)
-    array = model.view(data[header.size :], header.dtype, header.shape[::-1], header.byte_order)
+        return model.view(data[header.size : header.end], header.dtype, header.shape, header.byte_order)
+    array = model.view(data[header.size : header.end], header.dtype, header.shape[::-1], header.byte_order)
     axes = len(header.shape)
     return array._replace(bits=array.bits.transpose(*range(axes)[::-1], *range(axes, array.bits.ndim)))
 
 
 def read_npy(data: NDArray[np.uint8], hints: model.Hints) -> model.Contents:
-    header = _header(io.BytesIO(data[: _MAX_HEADER + 12].tobytes()), len(data), hints)
-    return model.Contents([model.held("", _array(data, header))])
+    """`numpy.save` may be called several times on one open file."""
+    found = []
+    while data[: len(MAGIC)].tobytes() == MAGIC:
+        header = _header(io.BytesIO(data[: _MAX_HEADER + 12].tobytes()), len(data), hints)
+        found.append(_array(data, header))
+        data = data[header.end :]
+    if len(data):
+        raise UsageError(f"{len(data):,} bytes follow the last array. The file is cut or corrupt.")
+    return model.Contents([model.held(f"arr_{i}" * (len(found) > 1), a) for i, a in enumerate(found)])
 
 
 def _load(path: Path, data: NDArray[np.uint8], member: zipfile.ZipInfo, header: _Header) -> Array:
     with model.naming(path):
         stored = member.compress_type == zipfile.ZIP_STORED
         content = archives.stored_bytes(data, member) if stored else archives.inflated_bytes(path, member)
-        if len(content) != member.file_size:
-            raise UsageError(f"the archive's directory claims more for {member.filename!r} than it holds.")
+        if len(content) != header.end:
+            raise UsageError(f"the archive is corrupt: {member.filename!r} is not of its stated size.")
         return _array(content, header)
+
+
+def _digest(member: zipfile.ZipInfo) -> tuple[int, int]:
+    return member.file_size, member.CRC
 
 
 def read_npz(
@@ -116,17 +133,19 @@ def read_npz(
 ) -> model.Contents:
     contents = model.Contents([])
     for member in archive.infolist():
-        name = member.filename.removesuffix(".npy")
+        if member.is_dir():
+            continue
+        name, digest = member.filename.removesuffix(".npy"), functools.partial(_digest, member)
         if name == member.filename:
-            contents.notes.append(f"{name!r} was skipped: it is not an .npy file.")
+            contents.skipped.append(model.Skipped(name, "it is not an .npy file.", digest, is_tensor=False))
             continue
         with model.naming(name), archives.explaining(), archive.open(member) as file:
             try:
                 header = _header(file, member.file_size, hints)
-            except _NotNumbers as error:
-                if "pickled" in str(error):
-                    raise
-                contents.notes.append(f"{name!r} was skipped: {error}")
+            except model.UnreadableError as error:
+                contents.skipped.append(
+                    model.Skipped(name, str(error), digest, type(error) is not _StringsError)
+                )
                 continue
         format, is_complex = arrays.describe(header.dtype)
         outline = np.broadcast_to(np.uint8(0), header.shape + (2,) * is_complex)

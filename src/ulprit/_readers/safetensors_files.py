@@ -1,5 +1,6 @@
 """ulprit's own files: arrays and JSON in a safetensors file with a kind, a version and a checksum."""
 
+import functools
 import hashlib
 import json
 import os
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ulprit._errors import UsageError
 from ulprit._readers import model, safetensors_format
@@ -81,7 +83,7 @@ def load(path: str | os.PathLike[str], *, kind: str) -> Stored:
         own = _own(header)
         if own.get("kind") != kind:
             raise UsageError(f"this is a {own.get('kind', 'plain file')}, not a {kind}.")
-        return Stored(verified(header, safetensors_format.split(header, body)[0]), kind, own["metadata"])
+        return Stored(_verified(header, safetensors_format.split(header, body)[0]), kind, own["metadata"])
 
 
 def kind_of(path: str | os.PathLike[str]) -> str | None:
@@ -95,7 +97,24 @@ def kind_of(path: str | os.PathLike[str]) -> str | None:
         return _own(safetensors_format.read_header(data)[0]).get("kind")
 
 
-def verified(header: dict[str, Any], arrays: dict[str, Array]) -> dict[str, Array]:
+def contents(data: NDArray[np.uint8]) -> model.Contents:
+    """Any safetensors file, whoever wrote it."""
+    header, body = safetensors_format.read_header(data)
+    known, unknown = safetensors_format.split(header, body)
+    known = _verified(header, known)
+    # The library's order is by dtype and alphabet, and says nothing.
+    found = model.Contents([model.held(name, known[name]) for name in sorted(known, key=model.natural)])
+    for name, content in unknown.items():
+        dtype, shape = header[name]["dtype"], header[name]["shape"]
+        reason = f"ulprit cannot read dtype {dtype:.20} of shape {shape}."
+        found.skipped.append(model.Skipped(name, reason, functools.partial(model.digest, content, reason)))
+    if isinstance(metadata := header.get("__metadata__"), dict):
+        notes = sorted((key, value) for key, value in metadata.items() if key != _KEY)
+        found.unread += [model.UnreadText("the metadata", f"{key}: {value}") for key, value in notes]
+    return found
+
+
+def _verified(header: dict[str, Any], arrays: dict[str, Array]) -> dict[str, Array]:
     """The arrays as `write` was given them. Those of a file that ulprit did not write pass through."""
     own, restored = _own(header), dict(arrays)
     for name in arrays.keys() & own.get("dtypes", ()):

@@ -34,7 +34,7 @@ DTYPES = {
 
 
 def recognises(start: bytes) -> bool:
-    return start[4:8] == bytes(4) and start[8:10] in (b'{"', b"{}")
+    return start[4:8] == bytes(4) and start[8:10] in (b'{"', b"{}", b"{ ", b"{\n")
 
 
 def split(
@@ -104,7 +104,7 @@ def _entry(name: str, entry: Any) -> tuple[str | None, tuple[int, ...], int, int
     if code == "F4":
         # The header counts values, two to a byte.
         if not shape or shape[-1] % 2:
-            raise UsageError(f"the last axis of the fp4 tensor {name!r} does not fill whole bytes.")
+            return None, shape, start, end
         shape = (*shape[:-1], shape[-1] // 2)
     needed = model.byte_count(DTYPES[code], shape)
     if end - start != needed:

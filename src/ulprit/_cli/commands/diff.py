@@ -1,11 +1,13 @@
 """Compare the tensors in two files, folders or logs, or two recordings.
 
 Reads safetensors (sharded too), .npy, .npz, .pt, raw binary, and text: prints, tables, CSV and JSON.
+A alone is the message of a failed assertion that shows both sides, such as numpy.testing.assert_allclose's.
 """
 
 import argparse
 import math
 import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,7 +39,7 @@ def _shape(text: str) -> tuple[int, ...]:
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("a", metavar="A", type=Path)
-    add("b", metavar="B", type=Path)
+    add("b", metavar="B", type=Path, nargs="?")
     add("--json", action="store_true", help="print one JSON object")
     add("--html", metavar="FILE", type=Path, help="also write a self-contained page")
     add("--rtol", type=_size, help="with --atol, replaces the estimated noise floor; the other is then 0")
@@ -68,7 +70,11 @@ def _hints(options: argparse.Namespace) -> "tuple[Hints, Hints]":
     dtypes = [
         name and (model.dtype_named(name) or formats.get(name).name) for name in (stated[0], stated[-1])
     ]
-    limit = model.INFLATE_LIMIT if options.inflate_limit is None else int(options.inflate_limit * 2**30)
+    limit = (
+        model.INFLATE_LIMIT
+        if options.inflate_limit is None
+        else int(min(options.inflate_limit * 2**30, sys.maxsize))
+    )
     shape = options.shape
     if shape and len(shape) > model.MAX_DEPTH:
         raise UsageError(f"--shape has {len(shape)} axes; the limit is {model.MAX_DEPTH}.")
@@ -117,14 +123,19 @@ def _recordings(options: argparse.Namespace) -> int:
 
 def run(options: argparse.Namespace) -> int:
     from ulprit import _diff
-    from ulprit._drift import runs
+    from ulprit._readers import safetensors_files
 
-    output.guard_page(options.html, options.a, options.b)
-    if runs.is_recording(options.a) or runs.is_recording(options.b):
+    paths = [path for path in (options.a, options.b) if path is not None]
+    output.guard_page(options.html, *paths)
+    # Importing the reader of recordings takes seconds, since it needs PyTorch.
+    if len(paths) == 2 and "recording" in map(safetensors_files.kind_of, paths):
         return _recordings(options)
     given = options.rtol is not None or options.atol is not None
     tolerance = (options.rtol or 0.0, options.atol or 0.0) if given else None
-    result = _diff.diff(options.a, options.b, hints=_hints(options), tolerance=tolerance)
+    if options.b is None:
+        result = _diff.diff_failure(options.a, hints=_hints(options), tolerance=tolerance)
+    else:
+        result = _diff.diff(options.a, options.b, hints=_hints(options), tolerance=tolerance)
     if options.html:
         _write_page(result, options.html)
     output.show(result, options.json)

@@ -1,51 +1,64 @@
-"""Tensors in square brackets, as PyTorch, NumPy, JAX, Rust and Python print them."""
+"""Tensors in brackets or braces, as PyTorch, NumPy, JAX, Rust, Python, C, gtest and llama.cpp print them."""
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from ulprit._errors import UsageError
 from ulprit._readers import model
 from ulprit._readers.text import lines as text_lines
 from ulprit._readers.text import numbers
-from ulprit._readers.text.lines import Line
+from ulprit._readers.text.claims import Span
+from ulprit._readers.text.lines import TextLine
 from ulprit._readers.text.numbers import REAL, UNSIGNED
 
 _WRAPPER = r"\b(?P<wrapper>tensor|array|Array|DeviceArray|matrix|Tensor)\(\s*"
 # A bracket straight after a name or another bracket is a subscript.
-START = re.compile(rf"{_WRAPPER}(?=\[|[-+]?{UNSIGNED}|True|False)|(?<![\w\]\[])(?=\[)")
-_NOT_VALUES = re.compile(r"(?i)(?:size|shape|strides?|dims|axes|grid|Tensor\[)[\"']?\s*(?:[:=(]|is|of)?\s*$")
+START = re.compile(
+    rf"{_WRAPPER}(?=\[|[-+]?{UNSIGNED}|True|False)|(?<![\w\]\[])(?=\[)"
+    rf"|(?<![\w\]\[{{])(?=\{{[\s{{]{{0,64}}+(?:$|/[/*]|[-+]?{UNSIGNED}))"
+)
+# Whole numbers after such a word describe a tensor. With a fraction among them they are values.
+_SIZES = re.compile(r"(?i)(?:size|shape|strides?|dims|axes|grid|Tensor\[)[\"']?\s*(?:[:=(]|is|of)?\s*$")
+_FRACTION_AHEAD = re.compile(r"[^\]}]{0,200}?(?:\d\.|\de-|nan\b|inf\b)")
 _END = r"(?![\w.+-])"
+# pytest writes a print's line breaks as \n. NumPy's assertions end a print with "..." after three lines.
 _TOKEN = re.compile(
-    rf"""\s*+(?:(?P<open>\[) | (?P<close>\]) | (?P<gap>\.\.\.)(?![\w.])
+    rf"""(?P<cut>(?:(?<=[,\[])|^\s*+)\.\.\.$) | (?:\s|\\n)*+(?:
+        (?P<open>[\[{{]) | (?P<close>[\]}}]) | (?P<gap>\.\.\.)(?![\w.])
       | \(?(?P<real>[-+]?{UNSIGNED})\s*(?P<imaginary>[-+]{UNSIGNED})[ji]\)?{_END}
-      | (?:np\.(?P<dtype>\w+)\()?(?P<number>{REAL})(?(dtype)\)){_END}
-      | (?P<separator>[,;]) | (?P<other>[^\s,;\[\]]+))""",
+      | (?P<number>{REAL}){_END}
+      | (?P<separator>[,;]) | (?P<comment>//.*|/\*.{{0,200}}?\*/) | (?P<other>[^\s,;\[\]{{}}]+))""",
     re.VERBOSE,
 )
+ABRIDGED_VALUE = re.compile(r"[\[{].{0,400}?(?:[\d ]\.\.\.\d|\d\.\.\.[ ,\d\]])")
 _ATTRIBUTE = re.compile(
-    r"""[\s,]*+(\w+(?:[ ]ndim)?)=(\([^()]*\)|\[[^\[\]]*\]|<[^<>]*>|'[^']*'|[\w.]+(?:[ ]\(0x\w+\))?)"""
+    r"""(?:[\s,]|\\n)*+(\w+(?:[ ]ndim)?)="""
+    r"""(\([^()]*\)|\[[^\[\]]*\]|<[^<>]*>|'[^']*'|[\w.]+(?:[ ]\(0x\w+\))?)"""
 )
 _CANDLE = re.compile(r"\bTensor\[([^\[\];]++); (\w+)[^\[\]]*+\]$")
-_OTHER_BRACKETS = re.compile(rf"\s*+[({{][({{\s]*+(?:{REAL}[(){{}}\s]*+(?:,[(){{}}\s]*+|;?$))++")
+_TUPLE = re.compile(rf"\s*+\([(\s]*+(?:{REAL}[()\s]*+(?:,[()\s]*+|;?$))++")
 # What tch and candle print under the values.
 _FOOTER = re.compile(r"\s*Tensor\[\[([\d, ]*)\], (\w+)[^\]]*\]$")
 
 
 def respelled(text: str) -> str:
-    """Square brackets for a C initialiser, a tuple or candle's `Tensor[1.0, 2.0; f32]` that ends a line."""
-    if "." not in text or not text.endswith(("}", "};", ")", "]")):
+    """Square brackets for a tuple or for candle's `Tensor[1.0, 2.0; f32]` that ends a line."""
+    if "." not in text or not text.endswith((")", "]")):
         return text
     if found := _CANDLE.search(text):
         return f"{text[: found.start()]}[{found[1]}], dtype={found[2]}"
     label, sign, rest = text.rpartition("=" if "=" in text else ":")
-    if "," not in rest or not _OTHER_BRACKETS.fullmatch(rest):
+    if "," not in rest or not _TUPLE.fullmatch(rest):
         return text
-    rest = rest.translate(str.maketrans("({)}", "[[]]"))
+    rest = rest.translate(str.maketrans("()", "[]"))
     depths = list(itertools.accumulate(1 if mark == "[" else -1 for mark in re.findall(r"[\[\]]", rest)))
-    return label.replace("[]", "") + sign + rest if depths[-1] == 0 and 0 not in depths[:-1] else text
+    return label + sign + rest if depths[-1] == 0 and 0 not in depths[:-1] else text
 
 
 @dataclass
@@ -64,7 +77,7 @@ class _Block:
     tokens: list[str] = field(default_factory=list)
     depth: int | None = None
     complex: int = 0
-    dtype: str | None = None
+    spans: list[Span] = field(default_factory=list)
     tight: list[int] = field(default_factory=list)
     """The numbers that follow another with nothing between them but a comma."""
     loose: bool = False
@@ -86,11 +99,11 @@ class _Block:
             axis = self.open.pop()
             if self.axes.setdefault(len(self.open), axis) != axis:
                 return "its rows differ in length"
-        elif token["gap"]:
+        elif token["gap"] or token["cut"]:
             if self.open[-1].gap is not None:
                 return "one list has two '...'"
             self.open[-1].gap = self.open[-1].count
-        elif not token["separator"]:
+        elif not (token["separator"] or token["comment"]):
             if self.depth not in (None, len(self.open)):
                 return "it mixes numbers and lists"
             self.depth = len(self.open)
@@ -101,7 +114,6 @@ class _Block:
             self.loose |= between not in (None, ",")
             self.complex += bool(token["real"])
             self.tokens += [token["real"], token["imaginary"]] if token["real"] else [token["number"]]
-            self.dtype = self.dtype or (token["dtype"] and model.dtype_named(token["dtype"]))
         return None
 
     @property
@@ -109,28 +121,37 @@ class _Block:
         return any("." in token for token in self.tokens)
 
 
-class Found(NamedTuple):
+class ParsedTensor(NamedTuple):
     tensor: model.FileTensor
     row: int
     column: int
     """Where the text goes on."""
+    spans: list[Span]
 
 
-class Damaged(UsageError):
+class DamagedTensorError(UsageError):
     """What began as a tensor did not go on as one."""
 
-    def __init__(self, lines: Sequence[Line], row: int, problem: str) -> None:
+    def __init__(self, lines: Sequence[TextLine], row: int, problem: str) -> None:
         super().__init__(f"at line {lines[row].number}, a tensor cannot be read: {problem}.")
         self.row = row
 
 
-def _scan(lines: Sequence[Line], row: int, start: re.Match[str]) -> tuple[_Block, int, int] | None:
+def _opening(start: re.Match[str]) -> str:
+    return start.string[: min(start.start(), 200)]
+
+
+def _scan(lines: Sequence[TextLine], row: int, start: re.Match[str]) -> tuple[_Block, int, int] | None:
+    """The block has lists still open if its printer broke it off."""
     text, position = lines[row].text, start.end()
-    opening = text[: start.start()][:200]
     block = _Block(lines[row].number)
     while True:
         last: int | None = None
+        first = position
         while token := _TOKEN.match(text, position):
+            if token["cut"] and start["wrapper"] == "array" and block.tokens and not block.complex:
+                block.spans.append(Span(lines[row].number, first, position))
+                return block, row, token.end()
             is_number = token["number"] is not None
             between = text[last : token.start("number")] if is_number and last is not None else None
             if problem := block.take(token, between):
@@ -138,18 +159,46 @@ def _scan(lines: Sequence[Line], row: int, start: re.Match[str]) -> tuple[_Block
                 evident = start["wrapper"] or (len(block.tokens) > 1 and block.has_fractions)
                 if not evident and (token["other"] or not block.tokens):
                     return None
-                raise Damaged(lines, row, problem)
+                raise DamagedTensorError(lines, row, problem)
+            if token["comment"]:
+                block.spans.append(Span(lines[row].number, first, position))
+                first = token.end()
             position = token.end()
             last = position if is_number else last if token["separator"] else None
             if not block.open:
+                block.spans.append(Span(lines[row].number, first, position))
                 return block, row, position
+        if position > first:
+            block.spans.append(Span(lines[row].number, first, position))
         row += 1
         if row == len(lines):
             if not block.tokens:
                 return None
             raise UsageError(f"the tensor that starts at line {block.line} is cut: its brackets never close.")
         text = lines[row].text
-        position = len(text) - len(text_lines.without_shared_prefix(text, opening))
+        position = len(text) - len(text_lines.without_shared_prefix(text, _opening(start)))
+
+
+def _broken_off(block: _Block) -> model.FileTensor | None:
+    """The values before the break. Only the lists that closed have shown their length."""
+    if block.depth is None or max(len(block.open), max(block.axes, default=0) + 1) != block.depth:
+        return None
+    axes = [block.axes.get(depth) or block.open[depth] for depth in range(block.depth)]
+    if len(block.tokens) > math.prod(axis.count for axis in axes):
+        return None
+    indices = np.stack(np.unravel_index(np.arange(len(block.tokens)), [axis.count for axis in axes]), -1)
+    known = np.ones(len(indices), bool)
+    for depth, axis in enumerate(axes):
+        behind_gap = indices[:, depth] >= (axis.count if axis.gap is None else axis.gap)
+        indices[behind_gap, depth] -= axis.count
+        known &= ~behind_gap | (depth in block.axes)
+    tokens = list(itertools.compress(block.tokens, known))
+    tensor = numbers.Numbers(block.line, tokens).tensor("", (len(tokens),), by_library=True, bracketed=True)
+    assert tensor.printed is not None
+    lengths = tuple(a.count if d in block.axes and a.gap is None else None for d, a in enumerate(axes))
+    positions = tuple(map(np.unique, indices[known].T))
+    printed = replace(tensor.printed, positions=positions, lengths=lengths, scattered=indices[known])
+    return replace(tensor, printed=printed)
 
 
 def _join_decimal_commas(block: _Block, decimal: str | None) -> list[str]:
@@ -175,7 +224,7 @@ def _join_decimal_commas(block: _Block, decimal: str | None) -> list[str]:
 
 
 def _attributes(
-    lines: Sequence[Line], row: int, column: int, opening: str
+    lines: Sequence[TextLine], row: int, column: int, opening: str
 ) -> tuple[dict[str, str], int, int]:
     """What follows the values: ", dtype=float32, shape=(2000,)", perhaps over several lines."""
     found: dict[str, str] = {}
@@ -202,26 +251,33 @@ def _default_dtype(wrapper: str | None, block: _Block) -> str | None:
     return f"complex{2 * bits}" if block.complex else f"float{bits}"
 
 
-def parse(lines: Sequence[Line], row: int, start: re.Match[str], decimal: str | None) -> Found | None:
+def parse(
+    lines: Sequence[TextLine], row: int, start: re.Match[str], decimal: str | None
+) -> ParsedTensor | None:
     """The tensor that begins at `start`, or None if these brackets hold something else."""
     text, wrapper = lines[row].text, start["wrapper"]
-    if not wrapper and _NOT_VALUES.search(text, max(0, start.start() - 16), start.start()):
+    describes = not wrapper and _SIZES.search(text, max(0, start.start() - 16), start.start())
+    if describes and not _FRACTION_AHEAD.match(text, start.end()):
         return None
     if (scanned := _scan(lines, row, start)) is None:
         return None
     block, end_row, column = scanned
+    if block.open:
+        if (part := _broken_off(block)) is None:
+            raise DamagedTensorError(lines, row, "its rows differ in length")
+        return ParsedTensor(part, end_row, column, block.spans)
     # "[1]" within a sentence is a reference or a process, and "[ 12.5]" before one is a time.
     if not wrapper and len(block.tokens) < 2:
         trailing = lines[end_row].text[column : column + 40].strip(", ")
-        labelled = not start.start() or text[: start.start()][-40:].rstrip()[-1:] in ("", "=", ":")
+        labelled = text[max(0, start.start() - 40) : start.start()].rstrip()[-1:] in ("", "=", ":")
         if not block.tokens or trailing or not labelled:
             return None
     notes = _join_decimal_commas(block, decimal)
     if (block.depth or 0) != len(block.axes) and block.tokens:
-        raise Damaged(lines, row, "it mixes numbers and lists")
+        raise DamagedTensorError(lines, row, "it mixes numbers and lists")
     if block.complex and 2 * block.complex != len(block.tokens):
-        raise Damaged(lines, row, "it mixes real and complex numbers")
-    attributes, end_row, column = _attributes(lines, end_row, column, text[: start.start()][:200])
+        raise DamagedTensorError(lines, row, "it mixes real and complex numbers")
+    attributes, end_row, column = _attributes(lines, end_row, column, _opening(start))
     axes = [block.axes[depth] for depth in range(len(block.axes))]
     stated = attributes.get("shape", attributes.get("size"))
     lengths = [int(n) for n in re.findall(r"\d{1,18}", stated)] if stated and block.tokens else None
@@ -229,7 +285,7 @@ def parse(lines: Sequence[Line], row: int, start: re.Match[str], decimal: str | 
     tensor = numbers.Numbers(block.line, block.tokens).tensor(
         "",
         tuple(axis.count for axis in axes),
-        dtype=dtype or block.dtype or _default_dtype(wrapper, block),
+        dtype=dtype or lines[row].dtype or _default_dtype(wrapper, block),
         gaps=[axis.gap for axis in axes],
         lengths=lengths,
         is_complex=bool(block.complex),
@@ -237,4 +293,4 @@ def parse(lines: Sequence[Line], row: int, start: re.Match[str], decimal: str | 
         bracketed=True,
         notes=notes,
     )
-    return Found(tensor, end_row, column)
+    return ParsedTensor(tensor, end_row, column, block.spans)

@@ -14,7 +14,7 @@ from ulprit._values import arrays
 
 UNSIGNED = (
     r"(?:0[xX][0-9a-fA-F]++\.?[0-9a-fA-F]*+[pP][-+]?[0-9]++"
-    r"|(?:[0-9]++(?:\.(?!\.)[0-9]*+)?|\.[0-9]++)(?:[eE][-+]?[0-9]++)?(?:_?f(?:32|64)?(?![\w]))?"
+    r"|(?:[0-9]++(?:\.(?!\.)[0-9]*+)?|\.[0-9]++)(?:[eE][-+]?[0-9]++)?(?:(?:_?f(?:32|64)?|F)(?![\w]))?"
     r"|(?i:nan(?:\(\w*\))?|inf(?:inity)?))"
 )
 REAL = rf"(?:[-+]?{UNSIGNED}|[Tt]rue|[Ff]alse|TRUE|FALSE)"
@@ -106,6 +106,10 @@ class Numbers:
         self._places.append(place)
         self._digits.append(digits)
 
+    def last(self) -> tuple[float, float]:
+        """The newest value, and half a unit of its last digit. A whole number is exact."""
+        return self._values[-1], 0.5 * 10.0 ** self._places[-1] if self._places[-1] else 0.0
+
     def _slack(self, values: NDArray[np.float64], by_library: bool) -> NDArray[np.float64]:
         places, digits = np.array(self._places, np.int64), np.array(self._digits, np.int64)
         rounded = places != _EXACT
@@ -166,7 +170,13 @@ class Numbers:
             lengths=known,
             bracketed=bracketed,
             columns=tuple(columns),
+            line=self._line,
         )
         return model.FileTensor(
             name=name, shape=shape, dtype=dtype, load=lambda: data, printed=printed, notes=tuple(notes)
         )
+
+
+def interval(token: str) -> tuple[float, float]:
+    """The value of one number by itself, and half the width of what it stands for."""
+    return Numbers(0, [token]).last()

@@ -98,14 +98,19 @@ def is_prose(row: Row) -> bool:
     return not (named and len(values) > 1 and any(map(_FRACTION.search, values)))
 
 
-def _without_words(rows: Sequence[Row], columns: Sequence[str]) -> tuple[list[Row], list[str], list[str]]:
+def _without_words(rows: Sequence[Row], columns: Sequence[str]) -> tuple[list[Row], list[str]]:
     """Leaves out the columns that hold no numbers at all. A word or a hole in any other is an error."""
     full = [row for row in rows if row.cells != [_GAP]]
+
+    def is_damaged(cell: str) -> bool:
+        # Down a whole column, "85.2%" or "03:04:05.123" is a kind of text and no accident.
+        return len(full) == 1 and bool(_FRACTION.search(cell))
+
     dropped = {
         i
         for i in {i for row in full for i in row.words}
         if all(
-            i >= len(r.cells) or r.cells[i] == _GAP or (i in r.words and not _FRACTION.search(r.cells[i]))
+            i >= len(r.cells) or r.cells[i] == _GAP or (i in r.words and not is_damaged(r.cells[i]))
             for r in full
         )
     }
@@ -118,8 +123,7 @@ def _without_words(rows: Sequence[Row], columns: Sequence[str]) -> tuple[list[Ro
             raise UsageError(f"in the table at line {row.line}, {what}.")
         kept = [cell for i, cell in enumerate(row.cells) if i not in dropped]
         result.append(Row(row.line, kept or [_GAP], row.separator))
-    notes = [f"Columns of text from line {rows[0].line} were not compared."] * any(map(has_words, rows))
-    return result, [name for i, name in enumerate(columns) if i not in dropped], notes
+    return result, [name for i, name in enumerate(columns) if i not in dropped]
 
 
 def _check_commas(rows: Sequence[Row], decimal: str | None) -> None:
@@ -196,12 +200,12 @@ def header(text: str, rows: Sequence[Row]) -> list[str]:
 
 def tensor(
     name: str, rows: Sequence[Row], columns: Sequence[str], decimal: str | None, factor: float
-) -> model.FileTensor:
-    """A table, without any row and column that only number the others."""
+) -> tuple[model.FileTensor, Sequence[Row]]:
+    """A table, without any row and column that only number the others, and the cells that went into it."""
     # pandas' header numbers the columns, and leaves the corner empty.
     if len(rows) > 1 and rows[0].words == (0,) and not rows[0].cells[0] and _counts(rows[0].cells[1:]):
         rows, columns = rows[1:], rows[0].cells
-    rows, columns, about_words = _without_words(rows, columns)
+    rows, columns = _without_words(rows, columns)
     _check_commas(rows, decimal)
     trimmed, notes = rows, []
     if any(not cell.lstrip("-").isdigit() for row in rows[1:] for cell in row.cells if cell != _GAP):
@@ -215,4 +219,4 @@ def tensor(
     table = _build(name, trimmed, columns, decimal, factor)
     even = len({len(row.cells) for row in rows if row.cells != [_GAP]}) == 1
     whole = _build(name, rows, columns, decimal, factor) if notes and even else None
-    return replace(table, notes=(*table.notes, *about_words, *notes), other_reading=whole)
+    return replace(table, notes=(*table.notes, *notes), other_reading=whole), trimmed
