@@ -11,19 +11,27 @@ namespace {
 constexpr double kGrids[] = {1.0, 0.5, 0.809016994, 0.618033989};
 // Unrelated terms' errors add up to sqrt(n / 12) steps; only what exceeds this many of those is drift.
 constexpr double kChance = 3.0;
+// For unrelated terms, the sizes of this many lanes add up to 4.5 +- 0.6 times the terms' 2-norm.
+constexpr Index kLanes = 32;
+constexpr double kUnrelatedLanes = 7.0;
 
 void measure(const double* terms, Index n, const Grid& grid, double* figures) {
-    F64x4 lanes{}, squares{}, nonzero{}, lane_peak{};
+    F64x4 lanes{}, squares{}, nonzero{}, lane_peak{}, wide_lanes[kLanes / 4] = {};
     double peak = 0;
     for (Index i = 0; i < n; i += 4) {
         const F64x4 x = load_some(terms + i, n - i);
         lanes += x;
+        wide_lanes[i / 4 % (kLanes / 4)] += x;
         squares += x * x;
         nonzero += keep(x != 0, splat(1.0));
         lane_peak = vmax(abs(lanes), lane_peak);
         peak = vmax(std::fabs(total(lanes)), peak);
     }
     peak = vmax(largest(lane_peak), peak);
+    // Signs with a period make lanes grow while the whole sum does not. Those of one sign may be one lane.
+    F64x4 sizes{};
+    for (const F64x4& lane : wide_lanes) sizes += abs(lane);
+    peak = vmax((total(sizes) - kUnrelatedLanes * std::sqrt(total(squares))) / 2, peak);
     const double count = total(nonzero), ulp = grid.ulp(splat(peak))[0];
     F64x4 errors[4] = {};
     double inverses[4], drift = 0;

@@ -148,6 +148,9 @@ class Rule:
     """It finds the largest element, as a softmax does first."""
     exponential: bool = False
     softmax: bool = False
+    bounded: bool = False
+    """It is a function whose results lie within +-2, which kernels store or tabulate in few bits."""
+    periodic: bool = False
     logarithmic: bool = False
     """It gives the logarithm of a softmax."""
     clamps: bool = False

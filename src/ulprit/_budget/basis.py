@@ -8,11 +8,15 @@ from numpy.typing import NDArray
 from ulprit._budget.allowance import Allowance
 from ulprit._budget.doubts import Doubt
 from ulprit._budget.expected import Expected
-from ulprit._budget.stages import Stages
+from ulprit._budget.resemblance import WorkingBudget
+from ulprit._budget.stages import AllowanceStages, Stages
 from ulprit._contract import Contract
 from ulprit._results.verdict import Verdict
 
 Mask = NDArray[np.bool_]
+# Where this many roundings are independent, a factor is seen once it is most of the error: at 3 standard
+# errors, which is this many times the first level's resolution.
+_MANY, _ALONE = 32, 10.0
 
 
 class OwnRun(NamedTuple):
@@ -20,6 +24,21 @@ class OwnRun(NamedTuple):
 
     verdict: Verdict
     outside: int
+
+
+class Bluntness(NamedTuple):
+    """What the second level takes from the resolution of the first, as relative errors."""
+
+    chance: float = 0.0
+    """A factor this near 1 can come from roundings that many elements share."""
+    roundings: int = 0
+    """How many of those there are, at least."""
+    drift: float = 0.0
+    """And this one from tensor cores."""
+
+    def resolution(self, first: float) -> float:
+        alone = _ALONE * first if self.roundings >= _MANY else self.chance
+        return max(first, min(self.chance, alone)) + self.drift
 
 
 class Basis(Protocol):
@@ -31,7 +50,14 @@ class Basis(Protocol):
     """Why the reference cannot be followed. It completes "The reference"."""
 
     @property
-    def as_written(self) -> Stages: ...
+    def as_written(self) -> AllowanceStages: ...
+
+    @property
+    def working(self) -> Stages[WorkingBudget] | None:
+        """None where only the first level applies."""
+
+    @property
+    def bluntness(self) -> Bluntness: ...
 
     @property
     def own_runs(self) -> list[OwnRun]: ...

@@ -2,14 +2,15 @@
 
 from functools import cached_property
 
-from ulprit._budget import blindness, estimate
+from ulprit._budget import blindness, estimate, working_estimate
 from ulprit._budget.allowance import Allowance, as_bits
-from ulprit._budget.basis import Mask, OwnRun
+from ulprit._budget.basis import Bluntness, Mask, OwnRun
 from ulprit._budget.conventions import Conventions
 from ulprit._budget.doubts import Doubt
 from ulprit._budget.expected import Expected
 from ulprit._budget.oracle import Oracle
-from ulprit._budget.stages import Stages
+from ulprit._budget.resemblance import WorkingBudget
+from ulprit._budget.stages import AllowanceStages, Stages
 from ulprit._error_model.program import Program, as_written
 from ulprit._errors import UnfollowableError
 from ulprit._results.verdict import Verdict
@@ -28,8 +29,17 @@ class DerivedBasis:
                 self.obstacle = str(error)
 
     @cached_property
-    def as_written(self) -> Stages:
-        return Stages(estimate.stages(self.program), self.program.jumps)
+    def as_written(self) -> AllowanceStages:
+        return AllowanceStages(estimate.stages(self.program), self.program.as_written.jumps)
+
+    @cached_property
+    def working(self) -> Stages[WorkingBudget] | None:
+        format = working_estimate.working_format(self.program)
+        return format and Stages(working_estimate.stages(self.program, format, self.as_written.first))
+
+    @cached_property
+    def bluntness(self) -> Bluntness:
+        return working_estimate.bluntness(self.program, working_estimate.working_format(self.program))
 
     @cached_property
     def own_runs(self) -> list[OwnRun]:

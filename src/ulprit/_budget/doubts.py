@@ -49,3 +49,22 @@ def blunt(reached: float, asked: float) -> Doubt:
         f"It is within the budget, but so would be a relative error of up to {reached:.2g}, and "
         f"resolution={asked:g} asks for more. Use larger inputs, or a reference with wider intermediates.",
     )
+
+
+def ill_conditioned(dtype: str) -> Doubt:
+    return Doubt(
+        DoubtKind.UNSTABLE,
+        f"On these inputs, rounding to {dtype} can change the answer by all of "
+        "itself, so it is not known whether "
+        "that is what happened. Choose other inputs, or hold the kernel "
+        "to the reference with Contract(strict=True).",
+    )
+
+
+def near_top(dtype: str) -> Doubt:
+    return Doubt(
+        DoubtKind.RANGE,
+        f"Values are within a factor of 16 of {dtype}'s largest, where a "
+        "partial sum that is stored in it may "
+        "overflow before the answer does. Use smaller inputs, or forbid that with Contract(strict=True).",
+    )

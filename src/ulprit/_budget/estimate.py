@@ -33,7 +33,7 @@ def flat(value: Tensor, format: Format) -> Floats:
     return np.ascontiguousarray(value.numpy(), np.float64).reshape(-1)
 
 
-class _Spread:
+class RunningSpread:
     """The running figures of one output. Its size does not depend on the number of runs."""
 
     def __init__(self, truth: Tensor, own: Tensor, contract: Contract) -> None:
@@ -79,7 +79,7 @@ class _Spread:
         return dataclasses.replace(whole, shared=math.sqrt(statistics.fmean(means or [0])))
 
 
-def _rounded_at_random(allowance: Allowance, run: Floats, rng: random.Random) -> Floats:
+def rounded_at_random(allowance: Allowance, run: Floats, rng: random.Random) -> Floats:
     if allowance.discrete:
         return run
     width = math.sqrt(1 + allowance.contract.stochastic_rounding)
@@ -97,13 +97,20 @@ def _calibrate(allowance: Allowance, honest: list[Measure]) -> Allowance:
     return dataclasses.replace(allowance, calibrated=Limits(max(rms, floor.rms), max(bias, floor.bias)))
 
 
+def spreads_of(program: Program) -> list[RunningSpread]:
+    owns = [result.value for result in program.results if result.source is not None]
+    return [
+        RunningSpread(truth, own, program.contract) for truth, own in zip(program.truth, owns, strict=True)
+    ]
+
+
 def stages(program: Program) -> Iterator[list[Allowance]]:
     """One allowance for each numeric result, three times over. The last has calibrated limits."""
-    owns = [result.value for result in program.results if result.source is not None]
-    spreads = [_Spread(truth, own, program.contract) for truth, own in zip(program.truth, owns, strict=True)]
+    simulation = program.as_written
+    spreads = spreads_of(program)
 
     def run(number: int) -> list[Floats]:
-        values = program.truth if program.exact else program.noisy(number)
+        values = program.truth if simulation.exact else simulation.noisy(number)
         runs = [flat(value, spread.format) for value, spread in zip(values, spreads, strict=True)]
         for spread, values_of_run in zip(spreads, runs, strict=True):
             spread.add(values_of_run)
@@ -111,7 +118,7 @@ def stages(program: Program) -> Iterator[list[Allowance]]:
 
     done = 0
     for goal in (_FEW_IF_LARGE if program.work > _LARGE else _FEW, _MORE):
-        for number in range(done, 0 if program.exact else goal):
+        for number in range(done, 0 if simulation.exact else goal):
             run(number)
         done = goal
         allowances = [spread.allowance(done, pool=done < _MORE) for spread in spreads]
@@ -119,7 +126,7 @@ def stages(program: Program) -> Iterator[list[Allowance]]:
     rng = random.Random(0)
     honest = [
         [
-            a.measure(as_bits(_rounded_at_random(a, values, rng)))
+            a.measure(as_bits(rounded_at_random(a, values, rng)))
             for a, values in zip(allowances, run(number), strict=True)
         ]
         for number in range(done, _ALL)

@@ -10,6 +10,7 @@ from ulprit._budget import doubts
 from ulprit._budget.allowance import Allowance, Floats, Measure, as_bits
 from ulprit._budget.expected import Expected
 from ulprit._budget.oracle import Assessment
+from ulprit._budget.resemblance import Flaw
 from ulprit._results.report import Element, Output
 from ulprit._results.verdict import Level, Verdict
 from ulprit._values.arrays import Array
@@ -69,6 +70,13 @@ def _reasons(allowance: Allowance, measure: Measure) -> tuple[str, ...]:
     return tuple(reasons)
 
 
+def _objection(found: Assessment) -> list[str]:
+    # Beside a doubt, or where the values are not even finite, it would say nothing new.
+    if found.objection is None or found.doubt or found.objection.flaw is Flaw.NOT_FINITE:
+        return []
+    return [f"Nor do the errors pass as rounding to {found.working_dtype}: {found.objection.text}."]
+
+
 def headline(verdict: Verdict, level: Level | None) -> str:
     """What goes before the names of the outputs."""
     if verdict == Verdict.ROUNDING:
@@ -95,7 +103,7 @@ def describe(found: Assessment, pictures: bool) -> Output:
     return replace(
         output,
         level=found.level if found.doubt is None else None,
-        reasons=(*doubt, *_reasons(allowance, measure)) if failed else doubt,
+        reasons=(*doubt, *_reasons(allowance, measure), *_objection(found)) if failed else doubt,
         outside=measure.outside,
         worst=_worst(expected, allowance, got, measure.worst_at) if measure.worst_at >= 0 else None,
         rms=whole.rms,

@@ -10,7 +10,7 @@ from ulprit._budget.oracle import Assessment, Oracle
 from ulprit._errors import UnfollowableError
 from ulprit._results import text
 from ulprit._results.report import Output, Report
-from ulprit._results.verdict import Verdict, loosest, worst
+from ulprit._results.verdict import Level, Verdict, loosest, worst
 from ulprit._values import arrays
 
 
@@ -101,6 +101,13 @@ def _notes(oracle: Oracle, found: Sequence[Assessment]) -> list[str]:
         "so they were not judged."
         for one in found
         if one.allowance.unbounded and one.doubt is None
+    ]
+    notes += [
+        f"The errors of {one.expected.name} are up to {one.excess:.2g} times "
+        "the budget of the reference as written, "
+        f"and are those of a stable algorithm in {one.working_dtype}. Contract(strict=True) forbids them."
+        for one in found
+        if one.level == Level.WORKING
     ]
     if left_out := [item.name for item in oracle.numeric if all(one.expected is not item for one in found)]:
         notes.append(f"Not judged, since the kernel has no such parameter: {text.listed(left_out, 8)}.")

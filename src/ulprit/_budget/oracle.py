@@ -8,10 +8,14 @@ from ulprit._budget.basis import Basis, OwnRun
 from ulprit._budget.conventions import Conventions
 from ulprit._budget.doubts import Doubt
 from ulprit._budget.expected import Expected
-from ulprit._budget.stages import GROSS, Measured
+from ulprit._budget.resemblance import Flaw, Objection
+from ulprit._budget.stages import GROSS, Measured, measured
 from ulprit._errors import UnfollowableError
 from ulprit._results.verdict import Level, Verdict
 from ulprit._values.arrays import Array
+
+# An objection of this many times its limit is beyond what the first stage's 12 runs can have misjudged.
+_CERTAIN = 3.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,12 @@ class Assessment:
     doubt: Doubt | None = None
     resolution: float | None = None
     """The smallest relative error of the whole output that would have been seen."""
+    working_dtype: str | None = None
+    """Set where the second level was asked."""
+    excess: float | None = None
+    """At the second level: how many times the first level's budget the errors are."""
+    objection: Objection | None = None
+    """Why the second level does not admit it."""
 
     @property
     def verdict(self) -> Verdict:
@@ -81,11 +91,47 @@ class Oracle:
         )
         if first.allowance.format.name == "float64":
             return replace(outside, doubt=doubts.FLOAT64)
-        outside = replace(outside, resolution=first.allowance.resolution)
+        sharpest = first.allowance.resolution
+        outside = replace(outside, resolution=sharpest and self.basis.bluntness.resolution(sharpest))
         if first.admitted:
             return self._passed(replace(outside, level=Level.AS_WRITTEN), self.basis.blind_spots[index])
         self.basis.require_visible_work()
-        return replace(outside, doubt=self._excuse(index, got, first))
+        second = self._at_working_precision(outside, first)
+        if second.level is not None or second.doubt is not None:
+            return second
+        return replace(second, doubt=self._excuse(index, got, first))
+
+    def _at_working_precision(self, outside: Assessment, first: Measured) -> Assessment:
+        if self.basis.working is None:
+            return outside
+        for stage in self.basis.working:
+            budget = stage[outside.index]
+            objection = budget.objection(outside.got, first)
+            if (
+                objection is None
+                or objection.flaw is Flaw.NOT_FINITE
+                or (objection.severity > _CERTAIN and not budget.steps)
+            ):
+                break
+        outside = replace(outside, working_dtype=budget.dtype, objection=objection)
+        if objection is not None:
+            overflows = objection.flaw is Flaw.NOT_FINITE and budget.near_top
+            return replace(outside, doubt=doubts.near_top(budget.dtype) if overflows else None)
+        allowance, measure = measured(budget.allowance, outside.got)
+        # An answer of zero is no news to the second level: the first has said whether that matters.
+        blind = 2 * allowance.unbounded > len(allowance.truth) or not allowance.zeros.outside
+        if blind and first.allowance.zeros.outside:
+            return replace(outside, doubt=doubts.ill_conditioned(budget.dtype))
+        resolution = outside.resolution and max(outside.resolution, budget.resolution)
+        passed = replace(
+            outside,
+            allowance=allowance,
+            measure=measure,
+            level=Level.WORKING,
+            excess=first.excess,
+            resolution=resolution,
+        )
+        return self._passed(passed, self.basis.blind_spots[outside.index])
 
     def _passed(self, assessment: Assessment, blindness: Doubt | None) -> Assessment:
         """A pass counts only if a failure was possible."""

@@ -1,12 +1,15 @@
 """Allowances that get better in stages, and the rule for how many stages a verdict needs."""
 
+import itertools
 import threading
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Generic, NamedTuple, TypeVar
 
 from ulprit._budget.allowance import Allowance, Measure
+from ulprit._errors import UnfollowableError
 from ulprit._values.arrays import Array
 
+T = TypeVar("T")
 # An error this many times its allowance is beyond what 16 runs can have misjudged, unless a decision flips.
 GROSS = 16.0
 
@@ -19,46 +22,71 @@ class Measured(NamedTuple):
     def admitted(self) -> bool:
         return self.allowance.admits(self.measure)
 
+    @property
+    def excess(self) -> float:
+        """How many times the budget the errors are, by the test that they miss most."""
+        limits, measure = self.allowance.limits(self.measure.counted), self.measure
+        return max(measure.worst, measure.rms / limits.rms, abs(measure.bias) / limits.bias)
+
 
 def measured(allowance: Allowance, got: Array) -> Measured:
     allowance = allowance.no_finer_than(got.format)
     return Measured(allowance, allowance.measure(got))
 
 
-class Stages:
-    """Each stage has one allowance for each numeric output, and is made when it is first needed."""
+class Stages(Generic[T]):
+    """Each stage has one budget for each numeric output, and is made when it is first needed."""
 
-    def __init__(self, stages: Iterable[list[Allowance]], jumps: bool = False) -> None:
-        self._made: list[list[Allowance]] = []
-        self._later, self._jumps, self._lock = iter(stages), jumps, threading.Lock()
+    def __init__(self, stages: Iterable[list[T]]) -> None:
+        self._made: list[list[T]] = []
+        self._later, self._lock = iter(stages), threading.Lock()
+        self._failure: UnfollowableError | None = None
 
-    def stage(self, number: int) -> list[Allowance] | None:
+    def stage(self, number: int) -> list[T] | None:
         with self._lock:
-            if number == len(self._made) and (stage := next(self._later, None)) is not None:
-                self._made.append(stage)
+            if number == len(self._made):
+                self._make_next()
             return self._made[number] if number < len(self._made) else None
 
+    def _make_next(self) -> None:
+        # A generator that has raised looks finished, and a later verdict would rest on too few runs.
+        if self._failure is None:
+            try:
+                self._made += itertools.islice(self._later, 1)
+                return
+            except UnfollowableError as error:
+                self._failure = error
+        raise self._failure
+
+    def __iter__(self) -> Iterator[list[T]]:
+        number = 0
+        while (stage := self.stage(number)) is not None:
+            yield stage
+            number += 1
+
     @property
-    def first(self) -> list[Allowance]:
+    def first(self) -> list[T]:
         return self.stage(0) or []
 
     @property
-    def latest(self) -> list[Allowance]:
+    def latest(self) -> list[T]:
         return self._made[-1] if self._made else self.first
 
     @property
-    def final(self) -> list[Allowance]:
-        while self.stage(len(self._made)) is not None:
-            pass
-        return self._made[-1]
+    def final(self) -> list[T]:
+        return list(self)[-1]
+
+
+class AllowanceStages(Stages[Allowance]):
+    def __init__(self, stages: Iterable[list[Allowance]], jumps: bool = False) -> None:
+        super().__init__(stages)
+        self._jumps = jumps
 
     def settle(self, gots: list[Array]) -> list[Measured]:
         """Measure against ever better estimates, until the outcome is certain."""
-        number = 0
-        while (stage := self.stage(number)) is not None:
+        for number, stage in enumerate(self):
             found = [measured(allowance, got) for allowance, got in zip(stage, gots, strict=True)]
             failed = [m.measure for m in found if not (m.admitted or m.allowance.format.name == "float64")]
             if not failed or (number and not self._jumps and all(m.worst > GROSS for m in failed)):
                 break
-            number += 1
         return found

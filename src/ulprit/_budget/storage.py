@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulprit._budget.allowance import Allowance, Limits
-from ulprit._budget.basis import Mask, OwnRun
+from ulprit._budget.basis import Bluntness, Mask, OwnRun
 from ulprit._budget.conventions import Conventions
 from ulprit._budget.doubts import Doubt, DoubtKind
 from ulprit._budget.expected import Expected
 from ulprit._budget.oracle import Oracle
-from ulprit._budget.stages import Stages
+from ulprit._budget.resemblance import WorkingBudget, sampled
+from ulprit._budget.stages import AllowanceStages, Stages
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
 from ulprit._results.verdict import Verdict
@@ -22,13 +23,17 @@ from ulprit._values.arrays import describe
 
 Arrays = dict[str, NDArray[Any]]
 _ARRAYS = {"truth": np.float64, "sigma": np.float64, "other": np.float64, "whole": np.uint64}
+_WORKING_ARRAYS = ("unit", "patterns", "scatter", "share", "drift", "bins")
+_WORKING_FIELDS = ("dtype", "rms", "pattern_names", "steps", "near_top")
 
 
 @dataclass(kw_only=True)
 class StoredBasis:
     contract: Contract
     expected: list[Expected]
-    as_written: Stages
+    as_written: AllowanceStages
+    working: Stages[WorkingBudget] | None
+    bluntness: Bluntness
     own_runs: list[OwnRun]
     blind_spots: list[Doubt | None]
     estimated_ops: list[str]
@@ -52,7 +57,13 @@ def export(oracle: Oracle) -> tuple[Arrays, dict[str, Any]]:
     for i, allowance in enumerate(allowances):
         unstable = basis.unstable_elements(i, allowance)
         arrays[f"unstable.{i}"] = None if unstable is None else unstable.astype(np.uint8)
+    working = basis.working.final if basis.working else []
+    for i, budget in enumerate(working):
+        arrays |= {f"working.{kind}.{i}": getattr(budget.allowance, kind) for kind in ("sigma", "other")}
+        arrays |= {f"working.{kind}.{i}": getattr(budget, kind).reshape(-1) for kind in _WORKING_ARRAYS}
     data = {
+        "working": [{name: getattr(budget, name) for name in _WORKING_FIELDS} for budget in working],
+        "bluntness": list(basis.bluntness),
         "contract": dataclasses.asdict(basis.contract),
         "conventions": dataclasses.asdict(oracle.conventions),
         "expected": [dataclasses.asdict(item) for item in basis.expected],
@@ -88,16 +99,47 @@ def _allowance(
     return Allowance(describe(item.dtype)[0], contract, calibrated=Limits(*output["limits"]), **parts)
 
 
+def _working(arrays: Arrays, i: int, first: Allowance, fields: dict[str, Any]) -> WorkingBudget:
+    sigma = np.array(arrays[f"working.sigma.{i}"], np.float64).reshape(first.truth.shape)
+    other = (
+        None
+        if first.other is None
+        else np.array(arrays[f"working.other.{i}"], np.float64).reshape(sigma.shape)
+    )
+    allowance = dataclasses.replace(
+        first,
+        sigma=sigma,
+        other=other,
+        noisy=True,
+        unbounded=int(np.isinf(sigma).sum()),
+        calibrated=Limits(math.inf, math.inf),
+    )
+    count, rows = len(sigma[sampled(len(sigma))]), len(fields["pattern_names"])
+    parts: dict[str, Any] = {kind: np.array(arrays[f"working.{kind}.{i}"]) for kind in _WORKING_ARRAYS}
+    shapes = {
+        "unit": (count,),
+        "patterns": (rows, count),
+        "bins": (parts["bins"].size // max(count, 1), count),
+    }
+    parts = {kind: part.reshape(shapes.get(kind, (rows,))) for kind, part in parts.items()}
+    return WorkingBudget(allowance=allowance, **parts, **_with_tuples(fields))
+
+
 def restore(arrays: Arrays, data: dict[str, Any]) -> Oracle:
     try:
         contract, outputs = Contract(**data["contract"]), data["outputs"]
         expected = [Expected(**_with_tuples(item)) for item in data["expected"]]
         pairs = enumerate(zip([item for item in expected if item.dtype], outputs, strict=True))
         allowances = [_allowance(arrays, i, item, contract, output) for i, (item, output) in pairs]
+        working = [
+            _working(arrays, i, allowances[i], fields) for i, fields in enumerate(data.get("working", ()))
+        ]
         basis = StoredBasis(
             contract=contract,
             expected=expected,
-            as_written=Stages([allowances]),
+            as_written=AllowanceStages([allowances]),
+            working=Stages([working]) if working else None,
+            bluntness=Bluntness(*data.get("bluntness", ())),
             own_runs=[
                 OwnRun(Verdict(output["reference"][0]), int(output["reference"][1])) for output in outputs
             ],

@@ -5,11 +5,8 @@ from torch import Tensor
 
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments
-from ulprit._error_model.sums import FLOAT32_ROUNDOFF, RANDOM_WALK
+from ulprit._error_model.sums import FLOAT32_ROUNDOFF, ONE_ROUNDING, RANDOM_WALK
 from ulprit._tape.nodes import Node, Ref, Slot
-
-# The root mean square error of one rounding, as a share of u |value|.
-_ONE_ROUNDING = 0.43
 
 
 def _adds(node: Node) -> bool:
@@ -62,7 +59,7 @@ class Additions:
             if added_to:
                 self._largest[out] = largest
             if inherited:
-                sigma = largest * (_ONE_ROUNDING * self._roundoff)
+                sigma = largest * (ONE_ROUNDING * self._roundoff)
         if node.inputs[0].slot in self._sigmoids and node.arguments["other"] == 1:
             # Toward the ends of the range, the library function's own ULPs are that large already.
             sigma = (1 - arguments["self"].abs()).clamp_min(0) * self._sigmoids[node.inputs[0].slot]

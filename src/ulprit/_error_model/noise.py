@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments, each
+from ulprit._contract import NEAR_BOTTOM
 from ulprit._error_model import selection
 from ulprit._error_model.survey import FLOAT32, TF32, Facts, Survey, decides, decides_path, is_quantizer, tiny
 from ulprit._tape import rounding
@@ -55,7 +56,15 @@ def _shake(node: Node, name: str, value: Tensor, rng: random.Random) -> Tensor:
 class Noise:
     """The policy of a noisy run. With `live`, the tape is being written anew and may take another path."""
 
-    def __init__(self, survey: Survey, seed: str, results: set[Slot], live: Survey | None = None) -> None:
+    def __init__(
+        self,
+        survey: Survey,
+        seed: str,
+        results: set[Slot],
+        live: Survey | None = None,
+        stretched: bool = True,
+    ) -> None:
+        self._stretch = _STRETCH if stretched else 1.0
         self._survey, self._live, self._results = survey, live, results
         self._rng = random.Random(seed)
         self._on_path = True
@@ -74,9 +83,20 @@ class Noise:
         # A cast may hand back its argument, and the survey's results serve every run.
         fresh = not facts.fixed and node.kind is not Kind.CAST
         pairs = enumerate(zip(node.outputs, results, strict=True))
-        return [
+        erring = [
             self._err(node, facts, i, result, fresh) if ref.real else result for i, (ref, result) in pairs
         ]
+        if facts.storing and facts.storing.result:
+            erring[0] = rounding.perturb(erring[0], facts.storing.result, self._rng, tiny=NEAR_BOTTOM)
+        return erring
+
+    def _stored(self, value: Tensor, format: Format) -> Tensor:
+        """An input is on the grid, but stands for whatever a kernel makes of it first."""
+        if format.bits > 8:
+            return rounding.perturb(value, format, self._rng, tiny=NEAR_BOTTOM, always=True)
+        # Softmax's weights are narrowed before they are normalised, when the largest of a row is 1.
+        top = value.abs().amax(-1, keepdim=True).clamp_min(NEAR_BOTTOM) if value.numel() else 1.0
+        return rounding.perturb(value / top, format, self._rng) * top
 
     def _study(self, live: Survey, node: Node, arguments: Arguments) -> Facts:
         facts, exact = live.study(node, arguments, node.call(arguments)), self._survey.facts.get(node.index)
@@ -97,6 +117,11 @@ class Noise:
         arguments = arguments | {
             name: self._operand(node, arguments[name], format) for name, format in facts.operands.items()
         }
+        if facts.storing:
+            stored = facts.storing.operands.items()
+            arguments |= {
+                name: self._stored(arguments[name], to) for name, to in stored if name not in facts.operands
+            }
         if node.estimated or (facts.library and node.rule.sensitive):
             seed = self._rng.getrandbits(63)
             arguments |= {
@@ -108,7 +133,7 @@ class Noise:
         if node.rule.found_again and node.kind is not Kind.SELECT:
             return node.call(arguments)
         deciding = arguments | {
-            name: _stretch(arguments[name], exact, _STRETCH)
+            name: _stretch(arguments[name], exact, self._stretch)
             for name, exact in facts.anchors.items()
             if name in arguments and decides(node) and (exact.is_floating_point() or exact.is_complex())
         }
@@ -117,7 +142,7 @@ class Noise:
         if node.kind is Kind.KINK and facts.anchors and facts.results:
             # Shrinking the response again gives a flat side its share. A slope stays as it is, to the bit.
             pairs = zip(node.call(deciding), facts.results, strict=True)
-            shrunk = [_stretch(y, exact, 1 / _STRETCH) for y, exact in pairs]
+            shrunk = [_stretch(y, exact, 1 / self._stretch) for y, exact in pairs]
             return [
                 torch.where((y - plain).abs() <= _SAME * y.abs(), plain, y)
                 for y, plain in zip(shrunk, node.call(arguments), strict=True)
@@ -139,7 +164,7 @@ class Noise:
     def _err(self, node: Node, facts: Facts, index: int, result: Tensor, fresh: bool) -> Tensor:
         ref, contract, rng = node.outputs[index], self._survey.contract, self._rng
         if facts.spreads:
-            sigma, shared = facts.spreads[index]
+            sigma, shared, _ = facts.spreads[index]
             result, fresh = rounding.scatter(result, sigma, rng, shared, fresh), True
         if facts.library:
             shared, low = rng.gauss(0, _LIBRARY_SHARED), tiny(FLOAT32, contract)
@@ -166,7 +191,9 @@ class Noise:
             self.unrounded.append((node, ref, result))
             fresh = False
         if is_quantizer(node):
-            deciding = _stretch(result, facts.anchors["self"].double(), _STRETCH) if facts.anchors else result
+            deciding = (
+                _stretch(result, facts.anchors["self"].double(), self._stretch) if facts.anchors else result
+            )
             return rounding.quantize(deciding, ref.format) if rng.random() < _QUANTIZED else result
         width = _STOCHASTIC_WIDTH if contract.stochastic_rounding else 1.0
         low, always = tiny(ref.format, contract), facts.everywhere

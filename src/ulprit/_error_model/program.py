@@ -15,9 +15,10 @@ from torch import Tensor
 
 from ulprit._aten.schemas import Arguments, each
 from ulprit._contract import Contract
-from ulprit._error_model import ambiguity
-from ulprit._error_model.noise import Noise
-from ulprit._error_model.survey import Survey, decides_path, is_quantizer
+from ulprit._error_model import ambiguity, storing
+from ulprit._error_model.simulation import Simulation
+from ulprit._error_model.survey import Survey
+from ulprit._error_model.working import WorkingPrecision
 from ulprit._errors import UsageError
 from ulprit._runtime.seeding import keeping_random_state
 from ulprit._tape import backend, rounding
@@ -28,6 +29,7 @@ from ulprit._tape.storages import raw
 from ulprit._values import arrays, trees
 from ulprit._values.calls import Call, arrays_of
 from ulprit._values.copies import Inputs
+from ulprit.formats import Format
 
 
 def _host_random_state() -> bytes:
@@ -104,13 +106,11 @@ class Program:
         self.obstacle = self._first.recorder.obstacle or (self.hidden_work() if self._first.drew else None)
         self.nodes: list[Node] = []
         self.truth: list[Tensor] = []
-        self.live = False
-        """Whether the reference must run again for each shadow run, as its path depends on its values."""
-        self._known: dict[Slot, Tensor] = {}
-        self._varying: list[Node] = []
         if self.obstacle is None:
             try:
-                self._find_truth()
+                self.nodes = prune(self._first.recorder.nodes, self._first.refs)
+                self.as_written = self._simulation(None)
+                self.nodes, self.truth = self.as_written.nodes, self.as_written.truth
                 self._refuse_ambiguity()
             except UnfollowableError as error:
                 self.obstacle = str(error)
@@ -183,45 +183,33 @@ class Program:
                 recorder.restore()
         return _Recording(recorder, results, arguments, drew)
 
-    def _new_survey(self, nodes: list[Node] | None) -> Survey:
+    @property
+    def input_formats(self) -> set[Format]:
+        """Of the float tensors that the reference reads and does not make: arguments, weights, tables."""
         slots = {
             ref.slot
             for node in self.nodes
             for ref in node.inputs
             if ref.slot.initial is not None and ref.real
         }
-        return Survey(self.contract, {arrays.describe(slot.dtype)[0] for slot in slots}, nodes)
+        return {arrays.describe(slot.dtype)[0] for slot in slots}
 
-    def _find_truth(self) -> None:
-        self.nodes = prune(self._first.recorder.nodes, self._first.refs)
-        survey = self._survey = self._new_survey(self.nodes)
-        machine = Machine(survey)
+    def _simulation(self, working: Format | None) -> Simulation:
+        formats = self.input_formats
+        plan = (
+            {}
+            if working is None
+            else storing.plan(self.nodes, working, self.contract.working_dtype is not None)
+        )
 
-        def keep_what_runs_share(node: Node) -> None:
-            facts = survey.facts[node.index]
-            if facts.noisy and decides_path(node):
-                raise ShapeChangedError
-            if facts.noisy or any(ref.slot.mutable for ref in node.outputs):
-                self._varying.append(node)
-                steady = [
-                    ref.slot for ref in node.inputs if ref.slot not in survey.dirty and not ref.slot.mutable
-                ]
-                if survey.needs_arguments(node):
-                    self._known |= {slot: machine.memory[slot] for slot in steady}
+        def new_survey(nodes: list[Node] | None) -> Survey:
+            return Survey(self.contract, formats, nodes, working and WorkingPrecision(working, plan))
 
-        try:
-            with backend.replaying():
-                machine.run(self.nodes, self._first.refs, keep_what_runs_share)
-                self.truth = self._first.read(machine)
-        except ShapeChangedError:
-            self.live, self._known, self._survey = True, {}, self._new_survey(None)
-            recording, self.truth = self._run_live(self._survey)
-            self.nodes = prune(recording.recorder.nodes, recording.refs)
-            return
-        steady = [
-            ref.slot for ref in self._first.refs if ref.slot not in survey.dirty and not ref.slot.mutable
-        ]
-        self._known |= {slot: machine.memory[slot] for slot in steady}
+        seed = f"{self._seed}" if working is None else f"{self._seed} {working}"
+        return Simulation(self.nodes, self._first, self._run_live, new_survey, seed)
+
+    def at_working_precision(self, working: Format) -> Simulation:
+        return self._simulation(working)
 
     def _refuse_ambiguity(self) -> None:
         node = next((node for node in self.nodes if node.rule.ambiguous), None)
@@ -234,7 +222,7 @@ class Program:
                     "Return something that does not depend on it"
                 )
 
-    def _run_live(self, policy: Policy) -> tuple[_Recording, list[Tensor]]:
+    def _run_live(self, policy: Policy) -> tuple[list[Node], list[Tensor]]:
         machine = Machine(policy)
         try:
             recording = self._record(Recorder(machine))
@@ -249,20 +237,12 @@ class Program:
         expected = [r.source.shape for r in self.results if r.source is not None]
         if [value.shape for value in values] != expected:
             raise UnfollowableError("gives outputs whose shape depends on how its values are rounded")
-        return recording, values
+        return prune(recording.recorder.nodes, recording.refs), values
 
     @property
-    def exact(self) -> bool:
-        """Whether no op but the last can err."""
-        return not (self.live or self._survey.dirty)
-
-    @property
-    def jumps(self) -> bool:
-        """Whether a small error can change a result by a whole step, or move it off a flat stretch."""
-        facts = self._survey.facts.values()
-        return any(
-            f.noisy and (f.anchors or f.ties or (is_quantizer(f.node) and not f.node.last)) for f in facts
-        )
+    def live(self) -> bool:
+        """Whether its path depends on its values, so that the reference itself runs beside each replay."""
+        return self.obstacle is None and self.as_written.live
 
     @property
     def opaque(self) -> list[str]:
@@ -272,20 +252,6 @@ class Program:
     def work(self) -> int:
         """How many elements a run computes."""
         return sum(math.prod(ref.shape) for node in self.nodes for ref in node.outputs)
-
-    def noisy(self, run: int) -> list[Tensor]:
-        """The results of one noisy run, before their last rounding. The same `run` gives the same results."""
-        seed = f"{self._seed} {run}"
-        if self.live:
-            return self._run_live(Noise(self._survey, seed, set(), self._new_survey(None)))[1]
-        noise = Noise(self._survey, seed, {ref.slot for ref in self._first.refs})
-        machine = Machine(noise, self._known, self._survey.needs_arguments)
-        with backend.replaying():
-            machine.run(self._varying, self._first.refs)
-            for node, ref, value in noise.unrounded:
-                del machine.memory[ref.slot]
-                machine.store(node, ref, value)
-            return self._first.read(machine)
 
     def replay(self, policy: Policy, changed: dict[Slot, Tensor] | None = None) -> list[Tensor]:
         """The results under another policy, or with other values in some of the inputs' slots."""

@@ -9,10 +9,13 @@ from torch import Tensor
 from ulprit import formats
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments
-from ulprit._contract import Contract
+from ulprit._error_model import tensor_cores
+from ulprit._error_model.tensor_cores import TensorCore
 from ulprit._tape import rounding
 from ulprit._tape.nodes import Node
 
+# The root mean square error of one rounding, as a share of u |value|.
+ONE_ROUNDING = 0.43
 # One addition errs by 0.43 u |partial sum| (root mean square), and a partial sum of unrelated terms is
 # 0.7 ||terms|| on average. So n additions one by one, the worst usual order, err by 0.3 u sqrt(n) ||terms||.
 RANDOM_WALK = 0.3
@@ -25,8 +28,14 @@ _EQUAL_TERMS = 0.15
 # Terms of one sign in arithmetic progression, such as a ramp times a short period, err nearly as equal ones
 # do: up to 0.23 n u |sum| was measured, which this puts at 5 standard errors. So many entries show a period.
 _IN_STEP, _PATTERN = 0.3, 64
-# A tensor core cuts each block of products once, losing half a step of a sum that is on average half grown.
-_TRUNCATION, _BLOCK, _TENSOR_CORE_EPS, _FP8_TENSOR_CORE_EPS = 0.25, 4, 2.0**-23, 2.0**-13
+# How far a core shrinks a sum is known to a factor of 2 or so, and the limit of the mean error lies 6 times
+# its scatter out. So only this share of that drift is left to chance.
+_UNCERTAIN = 1 / 3
+# A sum of fewer terms cannot lose enough of them to matter: n u |sum| is within 8 standard errors.
+_FEW = 32
+# Kernels add in up to this many lanes. For unrelated terms, the lanes' sizes add up to 4.5 +- 0.6 times the
+# norm.
+_LANES, _UNRELATED_LANES = 32, 7.0
 # A matrix product's partial sums are looked at in this many places; a prime, to miss periodic data.
 _STOPS = 13
 _SAMPLE = 509
@@ -38,16 +47,43 @@ _SCAN_SHARED = 0.7
 FLOAT32_ROUNDOFF = 2.0**-24
 
 
+class Terms(NamedTuple):
+    """What each element of a result is the sum of."""
+
+    size: Tensor
+    """About how large the running sum gets."""
+    norm: Tensor
+    count: Tensor | float
+
+
 class Spread(NamedTuple):
     sigma: Tensor
     shared: float = 0.0
     """The share of it that moves all results the same way."""
+    terms: Terms | None = None
 
 
-def _combine(random: Tensor, drift: Tensor) -> Spread:
+def _combine(random: Tensor, drift: Tensor, terms: Terms | None = None) -> Spread:
     sigma = torch.hypot(random, drift)
     share = float((drift / sigma).nan_to_num(0).square().mean().sqrt()) if sigma.numel() else 0.0
-    return Spread(sigma, min(share, 1.0))
+    return Spread(sigma, min(share, 1.0), terms)
+
+
+def widened(spread: Spread, random: Tensor, drift: Tensor | None = None) -> Spread:
+    """With a further, independent error."""
+    own_random, own_drift = spread.sigma * math.sqrt(1 - spread.shared**2), spread.sigma * spread.shared
+    return _combine(
+        torch.hypot(own_random, random),
+        own_drift if drift is None else torch.hypot(own_drift, drift),
+        spread.terms,
+    )
+
+
+def on_tensor_cores(core: TensorCore, spread: Spread, result: Tensor) -> Spread:
+    if spread.terms is None:
+        return spread
+    random, drift = tensor_cores.errors(core, result.abs(), *spread.terms)
+    return widened(spread, torch.hypot(random, drift * math.sqrt(1 - _UNCERTAIN**2)), drift * _UNCERTAIN)
 
 
 def _walk(u: float, count: Tensor | float, size: Tensor, norm: Tensor) -> Tensor:
@@ -70,7 +106,8 @@ def _sum(node: Node, arguments: Arguments, result: Tensor, accumulator: formats.
     size = torch.maximum(result.abs(), _PEAK * scale * peak)
     # One term is no sum, but a mean still divides it.
     count = count * (count > 1) + node.rule.mean
-    return _combine(_walk(accumulator.unit_roundoff, count, size, norm * scale), _DRIFT * scale * drift)
+    random = _walk(accumulator.unit_roundoff, count, size, norm * scale)
+    return _combine(random, _DRIFT * scale * drift, Terms(size, norm * scale, count))
 
 
 def _scan(arguments: Arguments, result: Tensor, accumulator: formats.Format) -> Spread:
@@ -82,7 +119,7 @@ def _scan(arguments: Arguments, result: Tensor, accumulator: formats.Format) -> 
     size = torch.maximum(size, _PEAK * size.cummax(dim).values)
     random = _walk(accumulator.unit_roundoff, count * (count > 1), size, x.abs().square().cumsum(dim).sqrt())
     drift = (_DRIFT * drift * (size / peak) * (count / total)).nan_to_num(0)
-    sigma, shared = _combine(random, drift)
+    sigma, shared, _ = _combine(random, drift)
     return Spread(sigma.reshape(result.shape), max(shared, _SCAN_SHARED))
 
 
@@ -115,23 +152,48 @@ def _of_products(
     count: Tensor | float,
     repetition: float,
     u: float,
-    cut: float,
     patterned: Tensor | None = None,
+    lost: Tensor | float = 0.0,
 ) -> Spread:
-    """For sums whose terms cannot be listed. `cut` is the eps at which the hardware truncates, or 0."""
+    """For sums whose terms cannot be listed. `lost` is the sum of those that a running sum may not notice."""
     total = result.abs()
     # |sum|^2 = n ||terms||^2 only if all terms are equal. They err alike while they differ by under a step.
     scatter = (count * (norm / total).square() - 1).clamp_min(0).sqrt()
     alike = (2 * u * count / scatter).nan_to_num(0).clamp(math.sqrt(repetition), 1)
     if patterned is not None:
         alike = torch.maximum(alike, (_IN_STEP * patterned / (1 + scatter.square())).nan_to_num(0))
-    drift = alike * total * (_EQUAL_TERMS * u * count)
-    if cut:
-        drift = drift + (size + norm) * (_TRUNCATION * cut * (count / _BLOCK + 1))
-    return _combine(_walk(u, count, size, norm), drift)
+    drift = alike * total * (_EQUAL_TERMS * u * count) + _DRIFT * lost
+    return _combine(_walk(u, count, size, norm), drift, Terms(size, norm, count))
 
 
-def _matmul(arguments: Arguments, result: Tensor, u: float, cut: float) -> Spread:
+def _parts_in_lanes(x: Tensor) -> bool:
+    """Whether some row's signs have a period, so that its lanes grow where the whole sum does not."""
+    whole = x.shape[-1] // _LANES * _LANES
+    lanes = x[..., :whole].unflatten(-1, (-1, _LANES)).sum(-2)
+    excess = lanes.abs().sum(-1) - lanes.sum(-1).abs()
+    return bool((excess > _UNRELATED_LANES * torch.linalg.vector_norm(x, dim=-1)).any())
+
+
+def _lane_size(a: Tensor, b: Tensor, norm: Tensor) -> Tensor:
+    """The largest running sum if the lanes that agree in sign are one."""
+    lanes = sum((a[..., lane::_LANES] @ b[..., lane::_LANES, :]).abs() for lane in range(_LANES))
+    return (lanes - _UNRELATED_LANES * norm) / 2
+
+
+def _unnoticed(a: Tensor, b: Tensor, squares: list[Tensor], step: Tensor, walk: Tensor) -> Tensor | float:
+    """The sum of the terms below a `step` of the running sum, where `a` makes them so small.
+
+    Beside a few large terms, as in softmax's gradient, many such terms of one sign are all lost.
+    """
+    terms = squares[0] * squares[1].mean(-1).unsqueeze(-2)
+    small = terms < step.square().mean(-1, keepdim=True)
+    # At most this much is lost; most data have next to no such terms, and skip the product.
+    if not (terms.mul_(small).sum(-1).mul_(small.sum(-1)).sqrt_() > walk.mean(-1)).any():
+        return 0.0
+    return ((a * small) @ b).abs()
+
+
+def _matmul(arguments: Arguments, result: Tensor, u: float) -> Spread:
     a, b = arguments["self"], arguments["mat2"]
     count, size = a.shape[-1], result.abs()
     if count > 4 * _STOPS:
@@ -145,7 +207,16 @@ def _matmul(arguments: Arguments, result: Tensor, u: float, cut: float) -> Sprea
     norm = (squares[0] @ squares[1]).sqrt_()
     rows, columns = _patterned(a), _patterned(b.mT)
     patterned = rows[..., None] | columns[..., None, :] if rows.any() or columns.any() else None
-    return _of_products(result, size, norm, count, _repetition(a) * _repetition(b), u, cut, patterned)
+    lost: Tensor | float = 0.0
+    if count > _FEW:
+        if _parts_in_lanes(a) or _parts_in_lanes(b.mT):
+            size = torch.maximum(size, _PEAK * _lane_size(a, b, norm))
+        step, walk = 2 * u * torch.maximum(size, norm), _walk(u, count, size, norm)
+        by_columns = _unnoticed(b.mT, a.mT, [square.mT for square in squares[::-1]], step.mT, walk.mT)
+        lost = _unnoticed(a, b, squares, step, walk) + (
+            by_columns.mT if isinstance(by_columns, Tensor) else 0.0
+        )
+    return _of_products(result, size, norm, count, _repetition(a) * _repetition(b), u, patterned, lost)
 
 
 def _sizes(node: Node, arguments: Arguments, results: list[Tensor]) -> list[Tensor]:
@@ -163,7 +234,7 @@ def _sizes(node: Node, arguments: Arguments, results: list[Tensor]) -> list[Tens
     return sizes
 
 
-def _linear(node: Node, arguments: Arguments, results: list[Tensor], u: float, cut: float) -> list[Spread]:
+def _linear(node: Node, arguments: Arguments, results: list[Tensor], u: float) -> list[Spread]:
     floats = {
         k: v
         for k, v in arguments.items()
@@ -194,17 +265,15 @@ def _linear(node: Node, arguments: Arguments, results: list[Tensor], u: float, c
             count = count * max(window, max(v.numel() for v in floats.values()) / max(result.numel(), 1))
         elif not multiplies:
             count = count * (count > 1)
-        spreads.append(_of_products(result, size, squares.sqrt(), count, repetition, u, cut * multiplies))
+        spreads.append(_of_products(result, size, squares.sqrt(), count, repetition, u))
     return spreads
 
 
 def spreads(
-    node: Node, arguments: Arguments, results: list[Tensor], contract: Contract, fp8: bool
+    node: Node, arguments: Arguments, results: list[Tensor], accumulator: formats.Format
 ) -> list[Spread]:
-    """One for each result, or none if the op adds nothing up. `fp8` is whether any input is that narrow."""
-    accumulator, result = formats.get(contract.accumulator), results[0]
-    u = accumulator.unit_roundoff
-    cut = contract.tensor_cores * (_FP8_TENSOR_CORE_EPS if fp8 else _TENSOR_CORE_EPS)
+    """One for each result, or none if the op adds nothing up."""
+    result, u = results[0], accumulator.unit_roundoff
     if not any(r.numel() for r in results):
         return []
     if node.kind is Kind.SUM:
@@ -212,9 +281,9 @@ def spreads(
     if node.kind is Kind.SCAN:
         return [_scan(arguments, result, accumulator)]
     if node.kind is Kind.MATMUL:
-        return [_matmul(arguments, result, u, cut)]
+        return [_matmul(arguments, result, u)]
     if node.kind is Kind.LINEAR:
-        return _linear(node, arguments, results, u, cut)
+        return _linear(node, arguments, results, u)
     if node.kind is Kind.PRODUCT:
         x = torch.atleast_1d(arguments.get("index", arguments["self"]))
         along = "dim" in arguments and not node.rule.vector_index
@@ -225,7 +294,8 @@ def spreads(
         dims, size = arguments["dim"], result.abs()
         count = math.prod(max(result.shape[d], arguments["self"].shape[d]) for d in dims)
         norm = size.square().mean(dims, keepdim=True).sqrt()
-        return [Spread(_walk(u, count, size, norm) + 2 * FLOAT32_ROUNDOFF * (size + norm))]
+        sigma = _walk(u, count, size, norm) + 2 * FLOAT32_ROUNDOFF * (size + norm)
+        return [Spread(sigma, terms=Terms(size, norm, count))]
     if node.kind is Kind.OPAQUE:
         return [_opaque(arguments, r, u) for r in results]
     return []

@@ -10,9 +10,12 @@ from ulprit import formats
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments, each
 from ulprit._contract import NEAR_BOTTOM, Contract
-from ulprit._error_model import selection, sums
+from ulprit._error_model import selection, sums, tensor_cores
 from ulprit._error_model.additions import Additions
+from ulprit._error_model.storing import Storing
 from ulprit._error_model.sums import Spread
+from ulprit._error_model.tensor_cores import TensorCore
+from ulprit._error_model.working import WorkingPrecision
 from ulprit._tape import rounding
 from ulprit._tape.nodes import Node, Ref, Slot
 from ulprit.formats import Format
@@ -57,6 +60,8 @@ class Facts:
     node: Node
     operands: dict[str, Format] = field(default_factory=dict)
     """The arguments, scalars too, that may be rounded first, and to what."""
+    storing: Storing | None = None
+    """What it may keep in the working dtype, at the second level."""
     library: bool = False
     spreads: list[Spread] = field(default_factory=list)
     ties: bool = False
@@ -82,8 +87,15 @@ def _swamped(nodes: list[Node]) -> set[Slot]:
 class Survey:
     """The policy of the exact run. `nodes` is the whole tape, or None if it is being written."""
 
-    def __init__(self, contract: Contract, input_formats: set[Format], nodes: list[Node] | None) -> None:
-        self.contract = contract
+    def __init__(
+        self,
+        contract: Contract,
+        input_formats: set[Format],
+        nodes: list[Node] | None,
+        working: WorkingPrecision | None = None,
+    ) -> None:
+        """With `working`, it is of the second level."""
+        self.contract, self._working = contract, working
         self.facts: dict[int, Facts] = {}
         self.dirty: set[Slot] = set()
         """The slots that differ from run to run."""
@@ -92,7 +104,8 @@ class Survey:
         self._additions = Additions(formats.get(contract.accumulator).unit_roundoff, nodes)
         halves = [format for format in input_formats if format.bits == 16]
         self._product_format = min(halves, key=lambda format: format.precision, default=None)
-        self._fp8 = any(format.bits <= 8 for format in input_formats)
+        made = {ref.format for node in nodes or () for ref in node.outputs if ref.real}
+        self._fp8 = any(format.bits <= 8 for format in input_formats | made)
 
     def __call__(self, node: Node, arguments: Arguments) -> list[Tensor]:
         results = node.call(arguments)
@@ -115,8 +128,12 @@ class Survey:
         if node.outputs:
             facts.spreads = self._spreads(node, arguments, results)
         shaken = node.estimated or (facts.library and node.rule.sensitive)
-        facts.fixed = not (inherits or facts.operands or shaken or facts.ties)
-        facts.noisy = not facts.fixed or facts.library or bool(facts.spreads) or self._inexact(node, results)
+        storing = facts.storing = self._working and self._working.storing(node)
+        facts.fixed = not (
+            inherits or facts.operands or shaken or facts.ties or (storing and storing.operands)
+        )
+        errs = facts.library or bool(facts.spreads) or bool(storing and storing.result)
+        facts.noisy = not facts.fixed or errs or self._inexact(node, results)
         if facts.noisy:
             # Ties move a selection's indices, but not its values.
             only_indices = facts.ties and not inherits and arguments.get("sorted", True)
@@ -148,12 +165,27 @@ class Survey:
         )
 
     def _spreads(self, node: Node, arguments: Arguments, results: list[Tensor]) -> list[Spread]:
+        spreads = self._as_written(node, arguments, results)
+        if node.rule.product and (core := self._tensor_core(node)):
+            spreads = [
+                sums.on_tensor_cores(core, spread, r) for spread, r in zip(spreads, results, strict=False)
+            ]
+        if self._working is not None:
+            spreads = self._working.spreads(node, arguments, results, spreads)
+        return [spread._replace(terms=None) for spread in spreads]
+
+    def _tensor_core(self, node: Node) -> TensorCore | None:
+        if self.contract.tensor_cores:
+            return tensor_cores.FP8 if self._fp8 else tensor_cores.WIDE
+        return self._working and self._working.tensor_core(node)
+
+    def _as_written(self, node: Node, arguments: Arguments, results: list[Tensor]) -> list[Spread]:
         sigma = self._additions.sigma(node, arguments, results[0])
         if sigma is not None:
             return [Spread(sigma)]
         if results[0].is_complex() and node.kind in _COMPLEX_ROUNDOFFS and not node.rule.addition:
             return [Spread(results[0].abs() * (_COMPLEX_ROUNDOFFS[node.kind] * FLOAT32.unit_roundoff))]
-        return sums.spreads(node, arguments, results, self.contract, self._fp8)
+        return sums.spreads(node, arguments, results, formats.get(self.contract.accumulator))
 
     def _operands(self, node: Node, arguments: Arguments) -> list[tuple[str, Format]]:
         working = next((ref.format for ref in (*node.outputs, *node.inputs) if ref.real), None)
@@ -173,6 +205,8 @@ class Survey:
             elif name in _SCALARS and isinstance(given, (int, float)) and math.isfinite(given):
                 # PyTorch keeps a factor or divisor in float32, whatever the tensor's dtype.
                 format = FLOAT32 if node.rule.scales and working.bits < 32 else working
+                if format.bits == 64 and self._working is not None:
+                    format = FLOAT32
                 if format.bits < 64 and format.round(given) != given:
                     found.append((name, format))
         return found

@@ -68,21 +68,24 @@ RULES = [
     Rule("arange", Kind.ARITHMETIC),
     Rule("ldexp", Kind.ARITHMETIC, formula=_ldexp, grows=True),
     Rule(
-        """reciprocal sqrt rsqrt log log2 log10 log1p sin cos tan asin acos atan atan2 asinh acosh atanh hypot
+        """reciprocal sqrt rsqrt log log2 log10 log1p asin acos atan atan2 asinh acosh atanh hypot
         angle""",
         Kind.LIBRARY,
     ),
+    Rule("sin cos", Kind.LIBRARY, bounded=True, periodic=True),
+    Rule("tan", Kind.LIBRARY, periodic=True),
     # The usual erf (Abramowitz and Stegun 7.1.26) is off by up to 1.5e-7 before its own roundings, and
     # tanh as 2 sigmoid(2x) - 1 by a rounding or two at 1.
-    Rule("erf", Kind.LIBRARY, absolute_error=1e-7),
-    Rule("tanh", Kind.LIBRARY, absolute_error=5e-8),
+    Rule("erf", Kind.LIBRARY, bounded=True, absolute_error=1e-7),
+    Rule("tanh", Kind.LIBRARY, bounded=True, absolute_error=5e-8),
     _sensitive("exp", exponential=True, absorbs=True, grows=True, tail=True),
     _sensitive("exp2", power_of_two=lambda _: True, absorbs=True, grows=True, tail=True),
     _sensitive("expm1 sinh cosh", grows=True),
-    _sensitive("sigmoid", absorbs=True, tail=True),
-    _sensitive("erfc", tail=True),
+    _sensitive("sigmoid", bounded=True, absorbs=True, tail=True),
+    _sensitive("erfc", bounded=True, tail=True),
     _sensitive("pow", refine=_small_power, power=True, power_of_two=_base_is_two),
-    _sensitive("erfinv lgamma digamma polygamma igamma igammac i0 polar sinc"),
+    _sensitive("erfinv lgamma digamma polygamma igamma igammac i0"),
+    _sensitive("polar sinc", periodic=True),
     Rule("leaky_relu", formula=_leaky_relu),
     Rule("rrelu_with_noise", formula=_rrelu, changes=lambda a: {"noise": a["training"]}),
     Rule("silu", formula=lambda a: a["self"] * a["self"].sigmoid(), tail=True),

@@ -1,0 +1,187 @@
+"""Which values a stable algorithm may keep in the working dtype. The tape's shape alone decides it.
+
+Such an algorithm gives the exact answer to inputs that are off by a rounding, and may store what goes into a
+product, what comes out of a bounded function, and a few partial sums. It does not store a running value at
+every step, a phase, or a value that is about to cancel against a constant.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from ulprit import formats
+from ulprit._aten.ops import Kind
+from ulprit._tape.nodes import Node, Ref, Slot
+from ulprit._values import arrays
+from ulprit.formats import Format
+
+_FLOAT32, _FP8 = formats.get("float32"), formats.get("float8_e4m3fn")
+# TF32 has float16's precision and float32's range.
+_WIDE_RANGE = {"float16": formats.get("tf32")}
+# A ring over 8 ranks rounds 7 times in a row. After this many steps of arithmetic, a value is a running one.
+_RUNNING = 8
+_COPYING = (Kind.MOVE, Kind.CAST, Kind.BITS, Kind.EMPTY)
+_DECIDING = (Kind.KINK, Kind.JUMP, Kind.SELECT, Kind.ESCAPE)
+_SUMS = (Kind.SUM, Kind.MATMUL, Kind.LINEAR, Kind.FFT)
+
+
+@dataclass
+class Storing:
+    """What one node may store."""
+
+    name: str
+    operands: dict[str, Format] = field(default_factory=dict)
+    result: Format | None = None
+    partial_sums: bool = False
+    fp8: bool = False
+    """It is a product of fp8 values."""
+    decay: bool = False
+    """It is an exponential that a recurrence multiplies its state by."""
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """What a slot's values came from."""
+
+    data: bool = False
+    """Any float input."""
+    narrow: bool = False
+    """An input that is no wider than the working dtype."""
+    given: Format | None = None
+    """The format of the input that they are mere copies of."""
+    stored: bool = False
+    """Their rounding to the working dtype is accounted for."""
+    steps: int = 0
+    """The arithmetic ops in a row that made them."""
+    fp8: bool = False
+    """They are fp8 values, scaled at most."""
+    exponential: Node | None = None
+    """The exponential that they are the results of, scaled at most."""
+    maximum: bool = False
+
+
+def _phases(nodes: list[Node]) -> set[int]:
+    """The nodes that compute the argument of a sine from positions and frequencies."""
+    slots, found = set[Slot](), set[int]()
+    for node in reversed(nodes):
+        mixes = node.kind in _SUMS and (node.kind is not Kind.MATMUL or node.inputs[0].shape[-1] > 1)
+        if node.rule.periodic or (not mixes and any(ref.slot in slots for ref in node.outputs)):
+            found.add(node.index)
+            slots.update(ref.slot for ref in node.inputs)
+    return found
+
+
+def _multiplies(node: Node) -> bool:
+    squares = node.kind is Kind.ARITHMETIC and node.arguments.get("exponent") == 2
+    return node.rule.product or squares or (node.rule.scales and len(node.inputs) == 2)
+
+
+class _Planner:
+    def __init__(self, nodes: list[Node], working: Format, stated: bool) -> None:
+        self._working, self._stated = working, stated
+        # Only inputs and the operands of matrix products are held to the working dtype's range.
+        self._precision = _WIDE_RANGE.get(working.name, working)
+        self._origins: dict[Slot, _Origin] = {}
+        self._phases = _phases(nodes)
+        self._summed = {node.inputs[0].slot for node in nodes if node.kind is Kind.SUM}
+        self._decays: set[tuple[str | None, str]] = set()
+        self.plan = {node.index: self._visit(node) for node in nodes}
+        for node in nodes:
+            self.plan[node.index].decay = (node.location, node.name) in self._decays
+
+    def _origin(self, ref: Ref) -> _Origin:
+        if ref.slot in self._origins or ref.slot.initial is None:
+            return self._origins.get(ref.slot, _Origin())
+        format = arrays.describe(ref.slot.dtype)[0]
+        if not ref.real:
+            return _Origin(narrow=1 < format.bits <= 8)
+        narrow = self._stated or format.bits <= max(16, self._working.bits)
+        return _Origin(data=True, narrow=narrow, given=format, fp8=format.bits <= 8)
+
+    def _operand(self, node: Node, ref: Ref, origins: list[_Origin]) -> Format | None:
+        origin, working = self._origin(ref), self._working
+        if self._stated and ref.slot.initial is not None and ref.format.precision > working.precision:
+            return working
+        if node.kind in _COPYING or node.kind in _DECIDING or node.index in self._phases:
+            return None
+        if origin.given and origin.narrow and origin.given.bits >= 16:
+            # The shift of a softmax is exact, and the difference is what gets stored.
+            return None if node.rule.subtracts and origins[-1].maximum else working
+        if node.rule.product and origin.exponential and any(other.fp8 for other in origins):
+            return _FP8
+        if not _multiplies(node) or origin.stored or ref.format.precision <= working.precision:
+            return None
+        if node.rule.product:
+            return working
+        carries = (
+            any(other.steps > _RUNNING for other in origins) and node.outputs[0].slot not in self._summed
+        )
+        if carries or origin.steps > _RUNNING or all(n == 1 for n in ref.shape):
+            return None
+        return self._precision
+
+    def _result(self, node: Node, origins: list[_Origin], steps: int) -> Format | None:
+        out = node.outputs[0]
+        if not out.real or node.kind in (Kind.EMPTY, Kind.BITS):
+            return None
+        if node.last:
+            return self._working if self._stated and out.format.precision > self._working.precision else None
+        adds = node.rule.addition and len(origins) == 2 and all(o.data for o in origins) and steps <= _RUNNING
+        stores = node.rule.bounded or (
+            adds and any(o.narrow for o in origins) and node.index not in self._phases
+        )
+        if stores and out.format.precision > self._working.precision:
+            return self._precision
+        return _FLOAT32 if out.format.bits == 64 and node.kind not in _COPYING else None
+
+    def _visit(self, node: Node) -> Storing:
+        storing, origins = Storing(node.name), [self._origin(ref) for ref in node.inputs]
+        if not node.outputs:
+            return storing
+        for name, given in node.arguments.items():
+            floating = isinstance(given, Ref) and given.real and name != "exponent"
+            if floating and (format := self._operand(node, given, origins)):
+                storing.operands[name] = format
+        reals = [origin for origin, ref in zip(origins, node.inputs, strict=True) if ref.real] or [_Origin()]
+        steps = max(origin.steps for origin in reals)
+        made = _Origin(data=any(o.data for o in origins), narrow=any(o.narrow for o in origins))
+        if node.kind in _COPYING:
+            made = self._copied(node, made, reals)
+        elif node.kind is Kind.ARITHMETIC:
+            made = replace(made, steps=steps + 1)
+        if node.rule.scales:
+            exponential = next((o.exponential for o in reals if o.exponential), None)
+            made = replace(made, fp8=any(o.fp8 for o in reals), exponential=exponential)
+            if exponential and steps > _RUNNING:
+                self._decays.add((exponential.location, exponential.name))
+                made = replace(made, exponential=None)
+        elif node.rule.exponential and made.data:
+            made = replace(made, exponential=node)
+        storing.result = self._result(node, origins, made.steps)
+        storing.partial_sums = node.rule.product or (node.kind in _SUMS and made.narrow)
+        storing.partial_sums &= node.index not in self._phases
+        storing.fp8 = (
+            node.rule.product and all(o.fp8 or o.exponential for o in reals[:2]) and any(o.fp8 for o in reals)
+        )
+        stored = made.stored or storing.partial_sums or storing.result is self._precision
+        made = replace(made, stored=stored, maximum=made.maximum or node.rule.maximum)
+        self._origins |= {ref.slot: made for ref in node.outputs}
+        return storing
+
+    def _copied(self, node: Node, made: _Origin, reals: list[_Origin]) -> _Origin:
+        """A copy is what all of its sources are. A constant that fills gaps between them does not count."""
+        sources, out = [origin for origin in reals if origin.data] or reals, node.outputs[0]
+        narrowed = out.real and out.format.precision <= self._working.precision
+        given = {origin.given for origin in sources}
+        return replace(
+            made,
+            given=given.pop() if len(given) == 1 else None,
+            stored=narrowed or all(origin.stored for origin in sources),
+            steps=max(origin.steps for origin in sources),
+            fp8=(out.real and out.format.bits <= 8) or all(origin.fp8 for origin in sources),
+            exponential=next((origin.exponential for origin in sources if origin.exponential), None),
+            maximum=all(origin.maximum for origin in sources),
+        )
+
+
+def plan(nodes: list[Node], working: Format, stated: bool) -> dict[int, Storing]:
+    """By each node's index. If the working dtype is `stated`, wider inputs and outputs are held in it too."""
+    return _Planner(nodes, working, stated).plan
