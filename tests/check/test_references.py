@@ -15,7 +15,7 @@ BF16, F16, F32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8
 @pytest.fixture(autouse=True)
 def seeded_and_undiagnosed(monkeypatch):
     """These tests are about verdicts, and naming a cause takes ten times as long."""
-    monkeypatch.setattr("ulprit._check.checking.diagnosed", lambda *given: given[-1].report)
+    monkeypatch.setattr("ulprit._diagnosis.diagnosed", lambda *given: given[-1].report)
     torch.manual_seed(0)
 
 

@@ -35,7 +35,9 @@ class DerivedBasis:
     @cached_property
     def working(self) -> Stages[WorkingBudget] | None:
         format = working_estimate.working_format(self.program)
-        return format and Stages(working_estimate.stages(self.program, format, self.as_written.first))
+        return (
+            Stages(working_estimate.stages(self.program, format, self.as_written.first)) if format else None
+        )
 
     @cached_property
     def bluntness(self) -> Bluntness:

@@ -203,7 +203,7 @@ class Program:
         )
 
         def new_survey(nodes: list[Node] | None) -> Survey:
-            return Survey(self.contract, formats, nodes, working and WorkingPrecision(working, plan))
+            return Survey(self.contract, formats, nodes, WorkingPrecision(working, plan) if working else None)
 
         seed = f"{self._seed}" if working is None else f"{self._seed} {working}"
         return Simulation(self.nodes, self._first, self._run_live, new_survey, seed)

@@ -53,7 +53,7 @@ class Terms(NamedTuple):
     size: Tensor
     """About how large the running sum gets."""
     norm: Tensor
-    count: Tensor | float
+    number: Tensor | float
 
 
 class Spread(NamedTuple):

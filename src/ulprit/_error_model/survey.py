@@ -128,7 +128,7 @@ class Survey:
         if node.outputs:
             facts.spreads = self._spreads(node, arguments, results)
         shaken = node.estimated or (facts.library and node.rule.sensitive)
-        storing = facts.storing = self._working and self._working.storing(node)
+        storing = facts.storing = self._working.storing(node) if self._working else None
         facts.fixed = not (
             inherits or facts.operands or shaken or facts.ties or (storing and storing.operands)
         )
@@ -177,7 +177,7 @@ class Survey:
     def _tensor_core(self, node: Node) -> TensorCore | None:
         if self.contract.tensor_cores:
             return tensor_cores.FP8 if self._fp8 else tensor_cores.WIDE
-        return self._working and self._working.tensor_core(node)
+        return self._working.tensor_core(node) if self._working else None
 
     def _as_written(self, node: Node, arguments: Arguments, results: list[Tensor]) -> list[Spread]:
         sigma = self._additions.sigma(node, arguments, results[0])

@@ -86,7 +86,7 @@ class WorkingPrecision:
             norm = _neighbourhood(norm) * (_LARGE_TILES if self.format.bits == 32 else _SMALL_TILES)
         elif node.kind is Kind.MATMUL and node.inputs[0].shape[-1] <= _ONE_TILE:
             share = ONE_ROUNDING
-        return torch.hypot(terms.size, norm) * (share * self.format.unit_roundoff) * (terms.count > 1)
+        return torch.hypot(terms.size, norm) * (share * self.format.unit_roundoff) * (terms.number > 1)
 
     def _regrouped(self, node: Node, arguments: Arguments, own: list[Spread]) -> Tensor | None:
         """For a weighted sum of products' results: the size of its terms if the two sums are swapped.
@@ -114,7 +114,7 @@ class WorkingPrecision:
     def _shift(self, node: Node, arguments: Arguments) -> Tensor | None:
         """For the sum of exp(x - max): the size of that maximum."""
         slots = [ref.slot for ref in node.inputs if ref.slot in self._shifts]
-        if node.rule.maximum:
+        if node.rule.maximum and node.outputs[0].real:
             self._shifts[node.outputs[0].slot] = node.call(arguments)[0].abs()
         elif slots and (node.rule.subtracts or node.rule.exponential):
             self._shifts[node.outputs[0].slot] = self._shifts[slots[-1]]
