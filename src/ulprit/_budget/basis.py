@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 from ulprit._budget.allowance import Allowance
 from ulprit._budget.doubts import Doubt
 from ulprit._budget.expected import Expected
-from ulprit._budget.resemblance import WorkingBudget
+from ulprit._budget.resemblance import WorkingBudget, noise_share
 from ulprit._budget.stages import AllowanceStages, Stages
 from ulprit._contract import Contract
 from ulprit._results.verdict import Verdict
 
 Mask = NDArray[np.bool_]
-# Where this many roundings are independent, a factor is seen once it is most of the error: at 3 standard
-# errors, which is this many times the first level's resolution.
-_MANY, _ALONE = 32, 10.0
+# Where this many roundings are independent, a factor is seen once it is most of the error: at twice the noise
+# before the last rounding. The first level's resolution is 0.27 of the whole standard error.
+_MANY, _ALONE = 32, 2 / 0.27
 
 
 class OwnRun(NamedTuple):
@@ -36,9 +36,11 @@ class Bluntness(NamedTuple):
     drift: float = 0.0
     """And this one from tensor cores."""
 
-    def resolution(self, first: float) -> float:
-        alone = _ALONE * first if self.roundings >= _MANY else self.chance
-        return max(first, min(self.chance, alone)) + self.drift
+    def resolution(self, first: Allowance) -> float | None:
+        if (sharpest := first.resolution) is None:
+            return None
+        alone = _ALONE * sharpest * noise_share(first) if self.roundings >= _MANY else self.chance
+        return max(sharpest, min(self.chance, alone)) + self.drift
 
 
 class Basis(Protocol):

@@ -91,8 +91,7 @@ class Oracle:
         )
         if first.allowance.format.name == "float64":
             return replace(outside, doubt=doubts.FLOAT64)
-        sharpest = first.allowance.resolution
-        outside = replace(outside, resolution=sharpest and self.basis.bluntness.resolution(sharpest))
+        outside = replace(outside, resolution=self.basis.bluntness.resolution(first.allowance))
         if first.admitted:
             return self._passed(replace(outside, level=Level.AS_WRITTEN), self.basis.blind_spots[index])
         self.basis.require_visible_work()

@@ -19,6 +19,7 @@ from ulprit._values.arrays import Array
 
 # Statistics are taken on about this many elements, which gives a mean to 0.008 standard errors.
 _SAMPLE = 1 << 14
+_GLANCE = 256
 # Keeps a flipped decision from ruling the statistics. Each element has a test of its own.
 CLIP = 4.0
 # A pattern explains the errors if it accounts for this share of them.
@@ -63,6 +64,12 @@ def whole_error(allowance: Allowance) -> Floats:
     with np.errstate(all="ignore"):
         last = np.nan_to_num(allowance.format.ulp(allowance.truth), nan=math.inf) / math.sqrt(12)
     return np.asarray(np.hypot(allowance.sigma, last))
+
+
+def noise_share(allowance: Allowance) -> float:
+    """How much of the standard error arises before the last rounding."""
+    part = allowance.part(slice(None, None, len(allowance.truth) // _GLANCE | 1))
+    return math.sqrt(np.square(in_units(part.sigma, whole_error(part))).mean())
 
 
 def in_units(errors: Floats, unit: Floats, clip: float = CLIP) -> Floats:

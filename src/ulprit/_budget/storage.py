@@ -110,7 +110,7 @@ def _working(arrays: Arrays, i: int, first: Allowance, fields: dict[str, Any]) -
         first,
         sigma=sigma,
         other=other,
-        noisy=True,
+        noisy=bool(sigma.any()),
         unbounded=int(np.isinf(sigma).sum()),
         calibrated=Limits(math.inf, math.inf),
     )

@@ -111,7 +111,9 @@ class _Evidence:
 
     def budget(self, allowance: Allowance, working: Format, steps: bool, near_top: bool) -> WorkingBudget:
         runs, rng = np.array(self.runs), random.Random(0)
-        floor = _SUBNORMAL_STEPS * working.smallest_subnormal * allowance.format.is_float
+        floor = (
+            _SUBNORMAL_STEPS * working.smallest_subnormal * (allowance.format.is_float and allowance.noisy)
+        )
         unit = np.hypot(_unit(allowance, np.where(runs == self.truth, 0, runs - self.truth)), floor)
         # Values that round to zero whatever happens would only dilute the statistics.
         tells = np.isfinite(unit) & ((runs != 0).any(0) if allowance.discrete else np.abs(runs).max(0) > unit)
@@ -136,7 +138,6 @@ class _Evidence:
                 allowance,
                 sigma=np.hypot(allowance.sigma, floor),
                 calibrated=Limits(math.inf, math.inf),
-                noisy=True,
             ),
             dtype=working.name,
             unit=unit,

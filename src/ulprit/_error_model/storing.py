@@ -69,6 +69,15 @@ def _phases(nodes: list[Node]) -> set[int]:
     return found
 
 
+def _computed_on(nodes: list[Node]) -> set[Slot]:
+    """The slots whose values, or copies of them, go into further arithmetic."""
+    slots = set[Slot]()
+    for node in reversed(nodes):
+        if node.kind not in _COPYING or any(ref.slot in slots for ref in node.outputs):
+            slots.update(ref.slot for ref in node.inputs)
+    return slots
+
+
 def _multiplies(node: Node) -> bool:
     squares = node.kind is Kind.ARITHMETIC and node.arguments.get("exponent") == 2
     return node.rule.product or squares or (node.rule.scales and len(node.inputs) == 2)
@@ -80,7 +89,7 @@ class _Planner:
         # Only inputs and the operands of matrix products are held to the working dtype's range.
         self._precision = _WIDE_RANGE.get(working.name, working)
         self._origins: dict[Slot, _Origin] = {}
-        self._phases = _phases(nodes)
+        self._phases, self._computed_on = _phases(nodes), _computed_on(nodes)
         self._summed = {node.inputs[0].slot for node in nodes if node.kind is Kind.SUM}
         self._decays: set[tuple[str | None, str]] = set()
         self.plan = {node.index: self._visit(node) for node in nodes}
@@ -96,6 +105,11 @@ class _Planner:
         narrow = self._stated or format.bits <= max(16, self._working.bits)
         return _Origin(data=True, narrow=narrow, given=format, fp8=format.bits <= 8)
 
+    def _is_all(self, node: Node, origins: list[_Origin]) -> bool:
+        """One correctly rounded op from inputs to an output leaves nothing to store."""
+        final = node.kind is Kind.ARITHMETIC and node.outputs[0].slot not in self._computed_on
+        return final and all(origin.given and origin.narrow for origin in origins)
+
     def _operand(self, node: Node, ref: Ref, origins: list[_Origin]) -> Format | None:
         origin, working = self._origin(ref), self._working
         if self._stated and ref.slot.initial is not None and ref.format.precision > working.precision:
@@ -104,7 +118,8 @@ class _Planner:
             return None
         if origin.given and origin.narrow and origin.given.bits >= 16:
             # The shift of a softmax is exact, and the difference is what gets stored.
-            return None if node.rule.subtracts and origins[-1].maximum else working
+            shifts = node.rule.subtracts and origins[-1].maximum
+            return None if shifts or self._is_all(node, origins) else working
         if node.rule.product and origin.exponential and any(other.fp8 for other in origins):
             return _FP8
         if not _multiplies(node) or origin.stored or ref.format.precision <= working.precision:
@@ -128,7 +143,7 @@ class _Planner:
         stores = node.rule.bounded or (
             adds and any(o.narrow for o in origins) and node.index not in self._phases
         )
-        if stores and out.format.precision > self._working.precision:
+        if stores and not self._is_all(node, origins) and out.format.precision > self._working.precision:
             return self._precision
         return _FLOAT32 if out.format.bits == 64 and node.kind not in _COPYING else None
 

@@ -177,7 +177,7 @@ class Survey:
     def _tensor_core(self, node: Node) -> TensorCore | None:
         if self.contract.tensor_cores:
             return tensor_cores.FP8 if self._fp8 else tensor_cores.WIDE
-        return self._working.tensor_core(node) if self._working else None
+        return self._working.tensor_core(node, self.contract.tf32) if self._working else None
 
     def _as_written(self, node: Node, arguments: Arguments, results: list[Tensor]) -> list[Spread]:
         sigma = self._additions.sigma(node, arguments, results[0])

@@ -58,8 +58,10 @@ class WorkingPrecision:
         found = self._plan.get(node.index)
         return found if found is not None and found.name == node.name else Storing(node.name)
 
-    def tensor_core(self, node: Node) -> tensor_cores.TensorCore:
-        return tensor_cores.PROMOTED_FP8 if self.storing(node).fp8 else tensor_cores.WIDE
+    def tensor_core(self, node: Node, tf32: bool) -> tensor_cores.TensorCore | None:
+        if self.storing(node).fp8:
+            return tensor_cores.PROMOTED_FP8
+        return tensor_cores.WIDE if tf32 or self.format.bits <= 16 else None
 
     def spreads(
         self, node: Node, arguments: Arguments, results: list[Tensor], own: list[Spread]
