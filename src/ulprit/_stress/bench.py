@@ -15,7 +15,7 @@ from ulprit._budget.judging import Judgement
 from ulprit._budget.oracle import Oracle
 from ulprit._budget.running import run_kernel
 from ulprit._check import Standard
-from ulprit._diagnosis.case import NODE_WORK
+from ulprit._diagnosis.effort import NODE_WORK
 from ulprit._error_model.program import Program
 from ulprit._errors import DeclinedError, UsageError
 from ulprit._results.report import Report

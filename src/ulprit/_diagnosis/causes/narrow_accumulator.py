@@ -1,0 +1,181 @@
+"""narrow-accumulator: simulated in the usual orders, or seen from the order and the size of the errors."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ulprit import _native, formats
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments
+from ulprit._budget.allowance import Floats
+from ulprit._budget.derivation import derive
+from ulprit._diagnosis import injection, roughness
+from ulprit._diagnosis.candidates import Hypothesis
+from ulprit._diagnosis.effort import NODE_WORK
+from ulprit._diagnosis.failure import FailedOutput
+from ulprit._diagnosis.ranking import Experiment, Rank
+from ulprit._results.report import Diagnosis
+from ulprit._results.verdict import Cause
+from ulprit._tape import rounding
+from ulprit._tape.nodes import Node, Ref
+from ulprit.formats import Format
+
+_FIX = "accumulate in float32 and narrow once at the end."
+# Of two that fit alike, one narrowed value is likelier than one of many orders.
+_ONE_OF_MANY = 0.005
+_SUMS = (Kind.SUM, Kind.SCAN, Kind.MATMUL, Kind.LINEAR, Kind.PRODUCT, Kind.FFT)
+_LANES = (8, 1, 4, 32, 16, 2, 64, 128, 256)
+_BLOCKS = (16, 32, 64, 128, 8, 4, 256, 512, 1024)
+# A product or a scan is simulated in this many steps at most, each a pass over its result.
+_STEPS, _STEP_WORK = 1024, 1 << 24
+
+
+def _length(node: Node) -> int:
+    shape, results = node.inputs[0].shape or (1,), max(math.prod(node.outputs[0].shape), 1)
+    if node.kind is Kind.SCAN:
+        return int(shape[node.arguments["dim"]])
+    return shape[-1] if node.kind is Kind.MATMUL else math.prod(shape) // results
+
+
+def _simulate(format: Format, lanes: int, block: int, node: Node, arguments: Arguments) -> list[Tensor]:
+    x, shape = arguments["self"], node.outputs[0].shape
+    narrow = functools.partial(rounding.quantize, format=format, limited=False)
+    if node.kind is Kind.MATMUL:
+        total = torch.zeros(shape, dtype=x.dtype)
+        for left, right in zip(x.split(block, -1), arguments["mat2"].split(block, -2), strict=True):
+            # Negative lanes stand for a tile that is rounded before it is added.
+            total = narrow(total + (narrow(left @ right) if lanes < 0 else left @ right))
+        return [total]
+    if node.kind is Kind.SCAN:
+        dim, parts = arguments["dim"], []
+        carry = torch.zeros((), dtype=x.dtype)
+        for part in x.split(block, dim):
+            parts.append(carry + part.cumsum(dim))
+            carry = narrow(parts[-1].narrow(dim, part.shape[dim] - 1, 1))
+        return [torch.cat(parts, dim)]
+    dims = sorted(d % x.ndim for d in arguments.get("dim") or range(x.ndim))
+    terms = (
+        x.movedim(dims, list(range(x.ndim - len(dims), x.ndim))).reshape(math.prod(shape), -1).contiguous()
+    )
+    sums = np.empty(len(terms))
+    _native.core.narrow_sum(terms.numpy(), sums, format.eps, lanes, block)
+    return [torch.from_numpy(sums).reshape(shape) / (terms.shape[1] if node.rule.mean else 1)]
+
+
+def _orders(node: Node) -> list[tuple[int, int]]:
+    length = _length(node)
+    blocks = [block for block in _BLOCKS if block < length]
+    if node.kind is Kind.SUM:
+        return [(lanes, 1) for lanes in _LANES if lanes < length] + [(1, block) for block in blocks]
+    steps = min(_STEPS, _STEP_WORK // max(math.prod(node.outputs[0].shape), 1))
+    blocks = [block for block in (*blocks, 1) if 1 < length / block <= steps]
+    return [(lanes, block) for block in blocks for lanes in ((1, -1) if node.kind is Kind.MATMUL else (1,))]
+
+
+def _summed(failure: FailedOutput, node: Node, how: str, format: Format, result: Floats | None) -> Hypothesis:
+    promised = formats.get(failure.program.contract.accumulator).precision
+    said = (
+        f"adding up {node.title} {how} in {format}, with {format.precision} bits where the contract "
+        f"asks for {promised},"
+    )
+    contract = f'Contract(accumulator="{format}")'
+    return Hypothesis(
+        Cause.NARROW_ACCUMULATOR,
+        said,
+        _FIX,
+        result,
+        node.location,
+        _ONE_OF_MANY,
+        of_rounding=True,
+        contract=contract,
+    )
+
+
+def simulated(failure: FailedOutput) -> Iterator[Hypothesis]:
+    sites = [
+        site
+        for site in injection.sites(failure)
+        if site[0].kind in (Kind.SUM, Kind.MATMUL, Kind.SCAN)
+        and all(r.real and not r.dtype.is_complex and r.shape for n in site for r in n.inputs)
+    ]
+    sums = [node for site in sites for node in site if node.kind is Kind.SUM]
+    for site in [*sites, sums] if len(sums) > 1 else sites:
+        for format in injection.suspects(failure):
+            for lanes, block in _orders(site[0]):
+                how = (
+                    f"in {lanes} lanes"
+                    if lanes > 1
+                    else f"{block} terms at a time"
+                    if block > 1
+                    else "one by one"
+                )
+                if site[0].kind is not Kind.SUM:
+                    steps = len(site) * _length(site[0]) / block
+                    failure.effort.spend(steps * (NODE_WORK + 2 * math.prod(site[0].outputs[0].shape)))
+                result = failure.replay(site, functools.partial(_simulate, format, lanes, block))
+                yield _summed(failure, site[0], how, format, result)
+
+
+def _scatter(format: Format, node: Node, arguments: Arguments) -> list[Tensor]:
+    """A sum by index, term by term. The op's own derivative says where each term goes."""
+    name = [name for name, ref in node.arguments.items() if isinstance(ref, Ref) and ref.real][-1]
+    terms = arguments[name]
+    with torch.enable_grad():
+        zeros = torch.zeros_like(terms).requires_grad_()
+        start = node.call(arguments | {name: zeros})[0]
+        places = torch.arange(1, start.numel() + 1, dtype=start.dtype).reshape(start.shape)
+        goal = torch.autograd.grad(start, zeros, places)[0].reshape(-1)
+    if (goal != goal.round()).any() or goal.min() < 0 or goal.max() > start.numel():
+        return node.call(arguments)
+    goal, order = goal.long().sort(stable=True)
+    turn = torch.arange(len(goal)) - torch.searchsorted(goal, goal)
+    if (start.numel() + 1) * int(turn.max()) > _STEP_WORK:
+        return node.call(arguments)
+    # Row 0 takes the terms that go nowhere, and column 0 what the result starts with.
+    table = torch.zeros(start.numel() + 1, int(turn.max()) + 2, dtype=start.dtype)
+    table[1:, 0], table[goal, turn + 1] = start.detach().reshape(-1), terms.reshape(-1)[order]
+    sums = np.empty(len(table))
+    _native.core.narrow_sum(table.numpy(), sums, format.eps, 1, 1)
+    return [torch.from_numpy(sums[1:]).reshape(start.shape)]
+
+
+def scattered(failure: FailedOutput) -> Iterator[Hypothesis]:
+    for site in injection.sites(failure):
+        node = site[0]
+        by_index = any(not ref.real for ref in node.inputs) and not node.outputs[0].dtype.is_complex
+        if node.kind is Kind.LINEAR and by_index and len(node.outputs) == 1:
+            for format in injection.suspects(failure):
+                result = failure.replay(site, functools.partial(_scatter, format))
+                yield _summed(failure, node, "one by one", format, result)
+
+
+def by_budget(failure: FailedOutput) -> Iterator[Diagnosis]:
+    sums = [n for n in failure.program.nodes if n.kind in _SUMS and n.outputs[0].real]
+    sums = [n for n in sums if n.kind not in (Kind.SUM, Kind.MATMUL, Kind.SCAN) or _length(n) > 2]
+    for format in injection.suspects(failure) if sums and roughness.is_noisy(failure) else ():
+        oracle = derive(failure.program.on(failure.call, accumulator=format.name), failure.oracle.conventions)
+        wider = oracle.assess([one.got for one in failure.others])[failure.index]
+        if wider.level is not None:
+            evidence = (
+                "the errors change at random with the last bits of the inputs, "
+                f"and they fit the budget of a {format} running sum."
+            )
+            location, contract = max(sums, key=_length).location, f'Contract(accumulator="{format}")'
+            yield Diagnosis(
+                cause=Cause.NARROW_ACCUMULATOR,
+                evidence=evidence,
+                fix=_FIX,
+                location=location,
+                contract=contract,
+            )
+
+
+EXPERIMENTS = [
+    Experiment(Rank.ROUNDING, simulated),
+    Experiment(Rank.ROUNDING, scattered),
+    Experiment(Rank.NOISE, by_budget),
+]

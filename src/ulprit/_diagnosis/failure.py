@@ -1,0 +1,211 @@
+"""An output that is outside its budget, and the means to experiment on it."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ulprit._aten.ops import Kind
+from ulprit._budget.allowance import Floats, as_bits
+from ulprit._budget.derivation import derive, program_of
+from ulprit._budget.estimate import flat
+from ulprit._budget.expected import pair_outputs
+from ulprit._budget.oracle import Assessment, Oracle
+from ulprit._budget.running import call_kernel, run_kernel
+from ulprit._diagnosis.effort import Effort, work_of
+from ulprit._diagnosis.replays import Compute, Replays
+from ulprit._results.verdict import Verdict
+from ulprit._tape.machine import ShapeChangedError, widen
+from ulprit._tape.nodes import Node, Slot, UnfollowableError
+from ulprit._values import arrays, editing
+from ulprit._values.calls import Call, arrays_of
+from ulprit._values.copies import Inputs
+
+Mask = NDArray[np.bool_]
+Kernel = Callable[..., Any]
+_Found = TypeVar("_Found")
+# What these cost in replays: recording the reference, and a check with its noisy runs.
+_RECORDING, _CHECK = 4, 24
+# Passes over the output that weighing one prediction takes.
+_WEIGHING = 8
+
+
+class Fit(NamedTuple):
+    """How the kernel's output fares against some other truth."""
+
+    energy: float
+    """The mean squared error, in standard errors."""
+    outside: int
+
+
+class FailedOutput:
+    """All its arrays are flat. Without a kernel, every experiment that needs one gives None."""
+
+    def __init__(
+        self,
+        kernel: Kernel | None,
+        oracle: Oracle,
+        assessment: Assessment,
+        others: Sequence[Assessment],
+        effort: Effort,
+    ) -> None:
+        """`others` are the assessments of all the outputs of the same call."""
+        program = program_of(oracle)
+        assert program is not None
+        self.kernel, self.oracle, self.program, self.effort = kernel, oracle, program, effort
+        self.assessment, self.others = assessment, others
+        self.index, self.expected = assessment.index, assessment.expected
+        self.allowance = assessment.allowance
+        self.got, self.truth = assessment.got.values().reshape(-1), self.allowance.truth
+        self.ratios, self.allowed = self.allowance.detail(as_bits(self.got))
+        self.bad: Mask = self.ratios > 1
+        self.call: Call = program.inputs.call
+        self.tape = Replays(program, effort)
+        self.work = sum(map(work_of, program.nodes)) + len(self.got)
+        self._found: dict[object, Any] = {}
+
+    def once(self, find: Callable[["FailedOutput"], _Found]) -> _Found:
+        """For what several experiments need."""
+        if find not in self._found:
+            self._found[find] = find(self)
+        found: _Found = self._found[find]
+        return found
+
+    def named(self, *labels: str) -> str:
+        return " and ".join(map(self.oracle.conventions.named, labels or [self.expected.name]))
+
+    @property
+    def passes(self) -> bool:
+        return self.assessment.verdict == Verdict.ROUNDING
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.expected.flat_shape
+
+    @cached_property
+    def unit(self) -> Floats:
+        """Each element's whole standard error."""
+        return np.hypot(self.allowance.sigma, self.allowance.format.ulp(self.truth) / math.sqrt(12))
+
+    def in_units(self, difference: Floats) -> Floats:
+        """In standard errors; zero where that has no meaning."""
+        return np.nan_to_num(difference / self.unit, nan=0, posinf=0, neginf=0, copy=False)
+
+    @cached_property
+    def errors(self) -> Floats:
+        return self.in_units(self.got - self.truth)
+
+    @cached_property
+    def lost(self) -> Mask:
+        """The bad elements that are not just off, but infinite, NaN, saturated or zero."""
+        ends = (self.got == 0) | (np.abs(self.got) >= self.allowance.format.max) | np.isnan(self.got)
+        lost: Mask = self.bad & ends
+        return lost
+
+    @cached_property
+    def baseline(self) -> Fit:
+        return self.fit(self.truth)
+
+    def fit(self, truth: Floats, spread: Floats | float = 1.0) -> Fit:
+        """The better of that truth as it is, and as an honest last rounding leaves it."""
+        self.effort.spend(_WEIGHING * len(truth))
+        truth, flips = np.ascontiguousarray(truth), self.allowance.other
+        other = dataclasses.replace(
+            self.allowance,
+            truth=truth,
+            sigma=self.allowance.sigma * spread,
+            other=None if flips is None else np.where(truth == self.truth, flips, truth),
+            whole=None,
+        )
+        plain = other.measure(as_bits(self.got))
+        if truth is self.truth:
+            return Fit(plain.rms**2, plain.outside)
+        rounded = dataclasses.replace(other, truth=other.nearest(truth)).measure(as_bits(self.got))
+        return Fit(min(plain.rms, rounded.rms) ** 2, min(plain.outside, rounded.outside))
+
+    def replay(
+        self, nodes: Collection[Node], compute: Compute, changed: dict[Slot, Tensor] | None = None
+    ) -> Floats | None:
+        """The output when `compute` stands in for `nodes`; None if the reference cannot go on from there."""
+        try:
+            return flat(self.tape.run(nodes, compute, changed)[self.index], self.allowance.format)
+        except (UnfollowableError, ShapeChangedError):
+            return None
+
+    def edit(self, change: Callable[[Floats], Floats], names: list[str] | None = None) -> Call:
+        return editing.edited(self.call, change, names)
+
+    def _slots(self, call: Call) -> dict[Slot, Tensor] | None:
+        """The inputs' slots with these arguments in them; None where the tape might be another."""
+        if self.program.live or any(node.kind is Kind.ESCAPE for node in self.program.nodes):
+            return None
+        slots: dict[Slot, Tensor] = {}
+        for (name, new), old in zip(arrays_of(call).items(), arrays_of(self.call).values(), strict=True):
+            ref, array = self.program.arguments[name], arrays.as_array(new)
+            if new is old:
+                continue
+            if array.complex or array.format.packed or 0 in ref.stride or ref.slot.initial is None:
+                return None
+            if ref.slot not in slots:
+                slots[ref.slot] = widen(ref.slot.initial)
+            view = slots[ref.slot].as_strided(ref.shape, ref.stride, ref.offset)
+            view.copy_(widen(arrays.to_torch(array)))
+        return slots or None
+
+    def truth_on(self, call: Call) -> Floats | None:
+        """The exact output on other arrays of the same shapes."""
+        self.effort.require()
+        slots = self._slots(call)
+        if slots is not None and (truth := self.replay((), Node.call, slots)) is not None:
+            return truth
+        self.effort.spend(_RECORDING * self.work)
+        try:
+            truth = flat(self.program.on(call).truth[self.index], self.allowance.format)
+        except Exception:
+            return None
+        return truth if len(truth) == len(self.truth) else None
+
+    def got_on(self, call: Call) -> Floats | None:
+        """The kernel's output on other arguments; None if it refuses them."""
+        if self.kernel is None:
+            return None
+        self.effort.require()
+        self.effort.spend(self.work)
+        try:
+            copy, expected = Inputs(*call).for_kernel(), self.oracle.basis.expected
+            outputs = pair_outputs(expected, call_kernel(self.kernel, copy))
+            values = dict(zip([e.name for e in expected], outputs, strict=False)) | arrays_of(copy)
+            got = self.expected.take(values[self.expected.name])
+        except Exception:
+            return None
+        return None if got is None else got.values().reshape(-1)
+
+    def outputs_on(self, call: Call) -> tuple[Floats, Floats] | None:
+        """The kernel's output and the truth on other arguments, without the cost of a budget."""
+        got = self.got_on(call)
+        truth = None if got is None else self.truth_on(call)
+        return None if got is None or truth is None else (got, truth)
+
+    def rerun(self, call: Call) -> "FailedOutput | None":
+        """The whole check on other arguments; None where either side refuses."""
+        if self.kernel is None:
+            return None
+        self.effort.require()
+        self.effort.spend(_CHECK * self.work)
+        try:
+            oracle = derive(self.program.on(call), self.oracle.conventions)
+            found = run_kernel(self.kernel, oracle, pictures=False).assessments
+        except Exception:
+            return None
+        same = (a for a in found if a.index == self.index and len(a.allowance.truth) == len(self.truth))
+        return next((FailedOutput(self.kernel, oracle, one, found, self.effort) for one in same), None)
+
+    @cached_property
+    def repeatable(self) -> bool:
+        got = self.got_on(self.call)
+        return got is None or np.array_equal(got, self.got, equal_nan=True)
