@@ -221,6 +221,10 @@ def test_ops(name, dtype):
     wide = reference(*(a.double() if a.is_floating_point() else a for a in args)).to(dtype)
     for output in (in_float32(reference)(*args), wide):
         assert (report := budget.judge(output)).ok, report
+    # A float16 sum of 300 terms is about as good as one more rounding to bfloat16.
+    if (name, dtype) == ("sum", BF16):
+        assert budget.judge(faulty(*args)).level == "working-precision"
+        budget = ulprit.budget(reference, args, contract=ulprit.Contract(strict=True))
     assert budget.judge(faulty(*args)).verdict == "bug"
 
 

@@ -27,6 +27,8 @@ _EXPLAINS = 0.8
 # If honest runs put less than this share of their errors into a pattern, that takes 16 or more independent
 # roundings, which put `_EXPLAINS` into it once in a million.
 _BY_CHANCE = 0.04
+# A pattern's weight is proof at this many times its honest scatter: 6 of a kernel's own, which stores less.
+_PROVEN = 5.0
 # Where a pattern is all that the first level does not explain, this many times its honest scatter will do.
 SUSPICIOUS = 3.5
 # Errors in standard errors of the first level are cut off here, so that no few elements decide.
@@ -108,7 +110,7 @@ class WorkingBudget:
         """The smallest factor that stands out from an honest kernel's errors."""
         truth = in_units(self.allowance.truth[sampled(len(self.allowance.truth))], self.unit, math.inf)
         with np.errstate(all="ignore"):
-            seen = (DEVIATIONS * self.scatter + self.drift + BIAS * np.abs(self.patterns).sum(1)) / np.abs(
+            seen = (_PROVEN * self.scatter + self.drift + BIAS * np.abs(self.patterns).sum(1)) / np.abs(
                 self.patterns @ truth
             )
         return float(np.nanmin(seen, initial=math.inf))
@@ -144,7 +146,9 @@ class WorkingBudget:
         units, first = in_units(errors, unit), in_units(whole_error(part), unit)
         best = in_units(part.nearest(part.truth) - part.truth, unit)
         weights = np.abs(self.patterns @ units)
-        allowed = self.drift + np.abs(self.patterns @ best) + BIAS * (np.abs(self.patterns) @ first)
+        allowed = self.drift + np.maximum(
+            np.abs(self.patterns @ best), BIAS * (np.abs(self.patterns) @ first)
+        )
         beyond, left = weights - allowed, units @ units - np.square(weights)
         doubts = beyond / np.maximum(self.scatter, 1e-300)
         # What is left beside the pattern is only the last rounding, or only what the first level allows.
@@ -152,12 +156,12 @@ class WorkingBudget:
             _EXPLAINS * (left - floor @ floor) < (1 - _EXPLAINS) * np.square(weights)
             for floor in (best, first)
         )
-        proven = (doubts > DEVIATIONS) | (beside_first & (doubts > SUSPICIOUS))
+        proven = (doubts > _PROVEN) | (beside_first & (doubts > SUSPICIOUS))
         proven |= alone & (beyond > 0) & (self.share < _BY_CHANCE) & (not self.steps)
         if not proven.any():
             return None
         worst = int(np.argmax(np.where(proven, doubts, -math.inf)))
-        return Objection(Flaw.BIASED, f"they go with {self.pattern_names[worst]}", doubts[worst] / DEVIATIONS)
+        return Objection(Flaw.BIASED, f"they go with {self.pattern_names[worst]}", doubts[worst] / _PROVEN)
 
     def _smooth(self, errors: Floats, values: Floats, part: Allowance) -> Objection | None:
         """Rounding makes a sawtooth of the error, which averages out over a stretch of the argument."""

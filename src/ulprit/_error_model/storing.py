@@ -55,6 +55,8 @@ class _Origin:
     """They are fp8 values, scaled at most."""
     exponential: Node | None = None
     """The exponential that they are the results of, scaled at most."""
+    gate: Node | None = None
+    """The bounded function that they are the results of."""
     maximum: bool = False
 
 
@@ -92,9 +94,13 @@ class _Planner:
         self._phases, self._computed_on = _phases(nodes), _computed_on(nodes)
         self._summed = {node.inputs[0].slot for node in nodes if node.kind is Kind.SUM}
         self._decays: set[tuple[str | None, str]] = set()
+        """The lines and ops that give what a recurrence multiplies its state by."""
         self.plan = {node.index: self._visit(node) for node in nodes}
         for node in nodes:
-            self.plan[node.index].decay = (node.location, node.name) in self._decays
+            if (node.location, node.name) in self._decays and node.kind is Kind.LIBRARY:
+                # Rounding it would err anew at every step for as long as the state remembers.
+                storing = self.plan[node.index]
+                storing.decay, storing.result = node.rule.exponential, None
 
     def _origin(self, ref: Ref) -> _Origin:
         if ref.slot in self._origins or ref.slot.initial is None:
@@ -165,9 +171,12 @@ class _Planner:
         if node.rule.scales:
             exponential = next((o.exponential for o in reals if o.exponential), None)
             made = replace(made, fp8=any(o.fp8 for o in reals), exponential=exponential)
-            if exponential and steps > _RUNNING:
-                self._decays.add((exponential.location, exponential.name))
+            if steps > _RUNNING and node.outputs[0].slot not in self._summed:
+                factors = [o.exponential or o.gate for o in reals if o.steps <= _RUNNING]
+                self._decays.update((factor.location, factor.name) for factor in factors if factor)
                 made = replace(made, exponential=None)
+        elif node.rule.bounded and not node.rule.periodic:
+            made = replace(made, gate=node)
         elif node.rule.exponential and made.data:
             made = replace(made, exponential=node)
         storing.result = self._result(node, origins, made.steps)
@@ -193,6 +202,7 @@ class _Planner:
             steps=max(origin.steps for origin in sources),
             fp8=(out.real and out.format.bits <= 8) or all(origin.fp8 for origin in sources),
             exponential=next((origin.exponential for origin in sources if origin.exponential), None),
+            gate=next((origin.gate for origin in sources if origin.gate), None),
             maximum=all(origin.maximum for origin in sources),
         )
 

@@ -176,7 +176,7 @@ class Survey:
 
     def _tensor_core(self, node: Node) -> TensorCore | None:
         if self.contract.tensor_cores:
-            return tensor_cores.FP8 if self._fp8 else tensor_cores.WIDE
+            return tensor_cores.FP8 if self._fp8 else tensor_cores.TF32
         return self._working.tensor_core(node, self.contract.tf32) if self._working else None
 
     def _as_written(self, node: Node, arguments: Arguments, results: list[Tensor]) -> list[Spread]:

@@ -61,7 +61,9 @@ class WorkingPrecision:
     def tensor_core(self, node: Node, tf32: bool) -> tensor_cores.TensorCore | None:
         if self.storing(node).fp8:
             return tensor_cores.PROMOTED_FP8
-        return tensor_cores.WIDE if tf32 or self.format.bits <= 16 else None
+        if self.format.bits <= 16:
+            return tensor_cores.HALF
+        return tensor_cores.TF32 if tf32 else None
 
     def spreads(
         self, node: Node, arguments: Arguments, results: list[Tensor], own: list[Spread]
