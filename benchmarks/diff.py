@@ -17,10 +17,9 @@ import time
 from pathlib import Path
 
 import numpy as np
+import safetensors
 
 from ulprit import formats
-from ulprit._readers import safetensors_files
-from ulprit._values import arrays
 
 TENSOR_BYTES = 32 << 20
 RATIO_TARGET = 2
@@ -39,9 +38,15 @@ def write(folder, dtype, size):
     for name, values in zip(["first", *CASES], [x, x, noisy, x[::-1]], strict=True):
         path = folder / f"{dtype} {size} {name}.safetensors"
         if not path.exists():
-            array = arrays.Array(np.resize(format._encode(values), count).reshape(-1, 4096), format)
-            tensors = {f"layer.{i}": array for i in range(max(1, size // TENSOR_BYTES))}
-            safetensors_files.write(path, tensors, kind="benchmark", metadata={})
+            bits = np.resize(format._encode(values), count).reshape(-1, 4096)
+            spec = {
+                "dtype": dtype,
+                "shape": bits.shape,
+                "data_ptr": bits.ctypes.data,
+                "data_len": bits.nbytes,
+            }
+            names = (f"layer.{i}" for i in range(max(1, size // TENSOR_BYTES)))
+            safetensors.serialize_file(dict.fromkeys(names, spec), path)
         yield path
 
 

@@ -172,12 +172,17 @@ def test_many_leftover_numbers_are_counted(diff):
         "Thu Jan  # 03:04:0# 2025: ready",
         "pid=42# tid 7# local_rank: # on cuda:#, rank # of 8",
         "took 0.5# s, 12#.5 ms a step, 9#.1 tokens/s, 1# MiB",
+        "time: 03:04:0#, timestamp=2025-01-0#, version 2.#.1",
         "time: 1.#\nelapsed_ms = 1#",
         " 50%|##| 5/10 [00:0#<00:0#, 4.#0it/s]",
         "torch 2.#.0, <function f at 0x7f3a5c0#e4d0> in model.py:1#",
         "(Worker pid=42#, ip=10.0.0.#) INFO 01-02 03:04:0# [a.py:#] ready",
         "01-02 03:04:05.12#  123#  125# I native  : ready",
         "[   12.34567#] ready",
+        "170000000# [info] ready",
+        "[424#] ready\n[node1:0424#] ready\npython[424#]: ready",
+        "2025-01-02 03:04:05,123 - 424# - INFO - ready",
+        "at 03:04:0#\n[3.5, 4.5]\nafter 0.#s k = [5.5, 6.5]",
         "loss: 0.5234#, lr: 1.0000000#e-3",
     ],
 )
@@ -298,7 +303,11 @@ def test_scattered_indices_take_little_memory(diff):
     assert diff("[0][0] = 0.5\n[1][1] = 1.5", np.diag([0.5, 1.5]))["tensors"][0]["unseen"] == 2
 
 
-def test_text_past_the_limit_is_refused_unread(diff):
+def test_text_past_a_limit_is_refused(diff, monkeypatch):
     path = diff.file("1.5 2.5\n" * 1000)
     os.truncate(path, model.TEXT_LIMIT + 1)
-    assert "past the limit of 128 MiB" in diff.refusal(path)
+    assert "past the limit of 134,217,728 bytes" in diff.refusal(path)
+    assert "past the limit of 2,000,000 lines" in diff.refusal("1\n" * 2_000_001)
+    monkeypatch.setattr(model, "PRINTED_TENSOR_LIMIT", 2)
+    for text in ("[1.5, 2.5] " * 3, '{"a": 1.5, "b": 1.5, "c": 1.5}', "a=1.5 b=1.5 c=1.5"):
+        assert "past the limit of 2 tensors" in diff.refusal(text)

@@ -14,7 +14,7 @@ from ulprit._diff.alignment import Pair, ShapeConflict
 from ulprit._diff.inventory import Inventory, TensorPair
 from ulprit._diff.judging import JudgedPair
 from ulprit._diff.noise import Bound
-from ulprit._diff.results import Diff, TensorDiff
+from ulprit._diff.results import Diff, TensorDiff, against
 from ulprit._diff.scanning import PairSample
 from ulprit._errors import UsageError
 from ulprit._readers import FileTensor, Hints, model, single_files
@@ -78,31 +78,35 @@ def _rejudge_differences(
                 judged[index] = derived.rejudge(result, near[index][1], others, choices)
 
 
-def _as_aside(result: TensorDiff) -> TensorDiff:
-    if result.verdict != Verdict.BUG:
-        return result
-    note = "A lone number in a log may be a result, or a setting or a measurement."
-    return replace(result, verdict=Verdict.INCONCLUSIVE, notes=(*result.notes, note))
-
-
-def _verdicts(found: Inventory, choices: judging.UserChoices) -> list[TensorDiff]:
-    pairs = found.pairs + found.asides
+def _verdicts(found: Inventory, choices: judging.UserChoices) -> tuple[list[TensorDiff], list[str]]:
+    """The verdicts on the tensors and on the asides that differ, and a clause for each aside in doubt."""
+    pairs = found.pairs + [pair for pair, _ in found.asides]
     each = _judge_all(pairs, choices)
     judged = [result for result, _ in each]
     if choices.tolerance is None:
         _rejudge_differences(judged, pairs, choices)
         judged = chains.reconsidered(judged, [profile for _, profile in each])
-    asides = [t for t in judged[len(found.pairs) :] if not t.identical]
-    return judged[: len(found.pairs)] + [_as_aside(tensor) for tensor in asides]
+    results, clauses = judged[: len(found.pairs)], []
+    for result, ((a, b), place) in zip(judged[len(found.pairs) :], found.asides, strict=True):
+        if result.verdict != Verdict.ROUNDING:
+            values = "" if a.shape else f": {against(*(scanning.value(t.load(), 0) for t in (a, b)))}"
+            clauses.append(f"{result.name} differs at {place}{values}")
+            note = f"What stands at {place} may be a result, or a setting or a measurement."
+            result = replace(result, verdict=Verdict.INCONCLUSIVE, notes=(note,))
+        if not result.identical:
+            results.append(result)
+    return results, clauses
 
 
-def _summary(overall: Verdict, judged: list[TensorDiff], found: Inventory) -> str:
-    guilty = [tensor for tensor in judged if tensor.verdict == overall]
+def _summary(overall: Verdict, judged: list[TensorDiff], found: Inventory, asides: list[str]) -> str:
+    guilty = [tensor for tensor in judged[: len(found.pairs)] if tensor.verdict == overall]
     unmatched = sum(map(len, found.only_in))
-    if not judged:
-        return found.doubts[0] if found.doubts else "no tensor of one file has a match in the other"
+    if not found.pairs:
+        return next(iter(asides + found.doubts), "no tensor of one file has a match in the other")
     if not guilty:
-        reason = f"{text.plural(unmatched, 'tensor')} had no match" if unmatched else found.doubts[0]
+        reason = (
+            f"{text.plural(unmatched, 'tensor')} had no match" if unmatched else (*asides, *found.doubts)[0]
+        )
         return f"the matched tensors agree, but {reason}"
     if overall == Verdict.ROUNDING:
         what = "the tensors" if len(judged) == 1 else f"the {len(judged):,} pairs of tensors"
@@ -116,10 +120,12 @@ def _summary(overall: Verdict, judged: list[TensorDiff], found: Inventory) -> st
     return f"{first.title} differs{place}" + f", and {others} too" * (len(guilty) > 1)
 
 
-def _result(judged: list[TensorDiff], found: Inventory, names: tuple[str, str], estimated: bool) -> Diff:
+def _result(
+    judged: list[TensorDiff], asides: list[str], found: Inventory, names: tuple[str, str], estimated: bool
+) -> Diff:
     incomplete = bool(found.doubts) or any(found.only_in)
     overall = verdict.worst([tensor.verdict for tensor in judged] + [Verdict.INCONCLUSIVE] * incomplete)
-    summary = _summary(overall, judged, found)
+    summary = _summary(overall, judged, found, asides)
     if overall == Verdict.ROUNDING and not any(tensor.compared for tensor in judged):
         overall, summary = Verdict.INCONCLUSIVE, "the tensors are empty, so nothing was compared"
     doubts = [f"Not compared: {doubt}." for doubt in found.doubts[:_LISTED_DOUBTS]]
@@ -152,7 +158,7 @@ def diff(
     # Numbers that this lets through are not judged, so it is that of the format which text is taken to have.
     near = choices.tolerance or noise.estimate(formats.get("float32"), noise.Scale(0.0, 0.0)).near
     found = inventory.take((a, b), hints, near)
-    return _result(_verdicts(found, choices), found, (str(a), str(b)), tolerance is None)
+    return _result(*_verdicts(found, choices), found, (str(a), str(b)), tolerance is None)
 
 
 def _with_stated_difference(result: TensorDiff, tensor: FileTensor, stated: float | None) -> TensorDiff:
@@ -179,6 +185,6 @@ def diff_failure(
             )
         pairs, stated, doubts = failures.read(data, hints[0])
     found = Inventory(pairs=pairs, doubts=doubts)
-    each = zip(_verdicts(found, _choices(hints, tolerance)), pairs, stated, strict=True)
+    each = zip(_verdicts(found, _choices(hints, tolerance))[0], pairs, stated, strict=True)
     judged = [_with_stated_difference(result, pair[0], largest) for result, pair, largest in each]
-    return _result(judged, found, (str(path), str(path)), tolerance is None)
+    return _result(judged, [], found, (str(path), str(path)), tolerance is None)

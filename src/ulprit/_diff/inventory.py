@@ -12,6 +12,8 @@ from ulprit._readers import Contents, FileTensor, Hints, model
 from ulprit._results import text
 
 TensorPair = tuple[FileTensor, FileTensor]
+Aside = tuple[TensorPair, str]
+"""Numbers that may be results or not, so that their difference is no more than a doubt; and their place."""
 
 # Other files of a folder are compared by their bytes, since a short binary one can pass for text.
 _TEXT_SUFFIXES = (".txt", ".log", ".out", ".err", ".csv", ".tsv", ".json", ".jsonl")
@@ -23,8 +25,7 @@ _LISTED = 5
 @dataclass
 class Inventory:
     pairs: list[TensorPair] = field(default_factory=list)
-    asides: list[TensorPair] = field(default_factory=list)
-    """Numbers that may be results or not, so that their difference is no more than a doubt."""
+    asides: list[Aside] = field(default_factory=list)
     only_in: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
     doubts: list[str] = field(default_factory=list)
     """Clauses, each of which says what was not compared and where."""
@@ -37,7 +38,7 @@ def _is_field(tensor: FileTensor) -> bool:
     return bool(printed and not tensor.dtype and (not tensor.shape or printed.columns == (tensor.name,)))
 
 
-class _Stocktaking:
+class _InventoryBuilder:
     def __init__(self, hints: tuple[Hints, Hints], near: Bound) -> None:
         self.found, self.hints, self.near = Inventory(), hints, near
 
@@ -49,7 +50,7 @@ class _Stocktaking:
         pairs, asides = self._results_among(matches.pairs) if sides[0].is_text else (matches.pairs, [])
         asides += self._leftovers(sides, paths)
         found.pairs += map(within, pairs)
-        found.asides += map(within, asides)
+        found.asides += [(within(pair), place) for pair, place in asides]
         for side, unmatched in enumerate((matches.only_in_a, matches.only_in_b)):
             found.only_in[side].extend((prefix + tensor.name).rstrip("/") for tensor in unmatched)
             found.notes += [f"{paths[side]}: {note}" for note in sides[side].notes]
@@ -57,23 +58,25 @@ class _Stocktaking:
             found.notes.append("Tensors whose headings differ were matched by their order.")
         self._skipped(sides, paths, prefix)
 
-    def _results_among(self, pairs: list[TensorPair]) -> tuple[list[TensorPair], list[TensorPair]]:
+    def _results_among(self, pairs: list[TensorPair]) -> tuple[list[TensorPair], list[Aside]]:
         from ulprit._readers.text import stamps
 
-        results, clocks, others = list[TensorPair](), list[TensorPair](), []
+        results, clocks, others = [], [], []
         for pair in pairs:
             is_field, name = len(pairs) > 1 and _is_field(pair[0]), pair[0].name
             if is_field and stamps.names_no_result(name):
                 others.append(name)
+            elif is_field and stamps.may_name_a_clock(name):
+                clocks.append((pair, f"line {pair[0].printed and pair[0].printed.line}"))
             else:
-                (clocks if is_field and stamps.may_name_a_clock(name) else results).append(pair)
+                results.append(pair)
         if others:
             self.found.notes.append(
                 f"Times, process ids and ranks were left out: {text.listed(others, _LISTED)}."
             )
         return results, clocks
 
-    def _leftovers(self, sides: tuple[Contents, Contents], paths: tuple[Path, Path]) -> list[TensorPair]:
+    def _leftovers(self, sides: tuple[Contents, Contents], paths: tuple[Path, Path]) -> list[Aside]:
         first, second = ([unread.text for unread in side.unread] for side in sides)
         # Two checkpoints rarely get further, and compiling the patterns would add a tenth to their time.
         if first == second or not any(re.search(r"(?i)\d|nan|inf", line) for line in (*first, *second)):
@@ -117,7 +120,7 @@ class _Stocktaking:
             )
 
     def _as_text(self, paths: tuple[Path, Path], name: str) -> bool:
-        """Takes stock of two files of a folder, if they are text that can be read."""
+        """Adds two files of a folder, if they are text that can be read."""
         from ulprit._diff import leftovers
 
         for path in paths:
@@ -145,13 +148,13 @@ def _equal(a: model.Skipped, b: model.Skipped) -> bool:
 def take(paths: tuple[Path, Path], hints: tuple[Hints, Hints], near: Bound) -> Inventory:
     """`near` is what a fraction outside any tensor may differ by."""
     sides = _readers.read_all(paths[0], hints[0]), _readers.read_all(paths[1], hints[1])
-    stock = _Stocktaking(hints, near)
+    builder = _InventoryBuilder(hints, near)
     # Two folders may hold their tensors as text, which is read only as it is compared.
     if folders := all(side.is_folder and (side.tensors or side.skipped) for side in sides):
-        stock.contents(sides, paths)
-    if not (folders and (stock.found.pairs or stock.found.doubts or any(stock.found.only_in))):
+        builder.contents(sides, paths)
+    if not (folders and (builder.found.pairs or builder.found.doubts or any(builder.found.only_in))):
         for path, side in zip(paths, sides, strict=True):
             _readers.require_tensors(path, side)
     if not folders:
-        stock.contents(sides, paths)
-    return stock.found
+        builder.contents(sides, paths)
+    return builder.found

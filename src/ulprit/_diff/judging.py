@@ -213,7 +213,10 @@ def _estimated(
     )
     result = against_floor(pair, sample, format, floor, own_scale=scale.bulk, advance=advance)
     in_doubt = (
-        _CHAIN in result.notes and not noise.is_quantised(format) and not noise.is_own_accumulator(format)
+        result.outside
+        and result.verdict != Verdict.BUG
+        and not noise.is_quantised(format)
+        and not noise.is_own_accumulator(format)
     )
     if in_doubt and abs(patterns.clean_factor(sample, floor.near) - 1) > _CHAINED_FACTOR * format.eps:
         return replace(result, verdict=Verdict.BUG, notes=tuple(n for n in result.notes if n != _CHAIN))

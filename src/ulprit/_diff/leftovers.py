@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from ulprit._diff.noise import Bound
@@ -36,8 +35,8 @@ class _Number(NamedTuple):
 
 
 class Leftovers(NamedTuple):
-    pairs: list[tuple[FileTensor, FileTensor]]
-    """The numbers that differ, as scalars."""
+    pairs: list[tuple[tuple[FileTensor, FileTensor], str]]
+    """The numbers that differ, as scalars, and their place."""
     doubts: list[str]
     unmatched_places: tuple[list[str], list[str]]
     """For each side, where it has numbers that the other side could not be expected to show."""
@@ -48,7 +47,8 @@ def _by_label(unread: Sequence[model.UnreadText]) -> dict[str, list[_Number]]:
     found = defaultdict(list)
     for place, text in unread:
         text, opening = stamps.without(text), ""
-        label = "beside the values" if model.READ in text else ""
+        # The index of a row is not to be matched with the number of a column, on a line without values.
+        label = model.READ if model.READ in text else ""
         for piece in _PIECE.finditer(text):
             if piece["word"]:
                 label = piece["word"].casefold()
@@ -89,10 +89,10 @@ def _agree(a: str, b: str, near: Bound) -> bool:
     return gap <= near.atol + near.rtol * size + min(slack_x + slack_y, _FINE_DIGITS * size)
 
 
-def _scalars(label: str, a: _Number, b: _Number) -> tuple[FileTensor, FileTensor]:
-    where = a.place if a.place == b.place else f"{a.place} and {b.place}"
-    first, second = (numbers.Numbers(0, [number.token]).tensor(label or "a number", ()) for number in (a, b))
-    return replace(first, notes=(f"It stands outside any tensor, at {where}.",)), second
+def _scalars(label: str, a: _Number, b: _Number) -> tuple[tuple[FileTensor, FileTensor], str]:
+    name = label.strip(model.READ) or "a number"
+    first, second = (numbers.Numbers(0, [number.token]).tensor(name, ()) for number in (a, b))
+    return (first, second), a.place if a.place == b.place else f"{a.place} and {b.place}"
 
 
 def compare(a: Contents, b: Contents, names: tuple[str, str], near: Bound) -> Leftovers:

@@ -25,6 +25,8 @@ MAX_DEPTH = 31
 INFLATE_LIMIT = 4 << 30
 # Some ten million printed values, which take a minute to read. Whoever has more has saved tensors.
 TEXT_LIMIT = 128 << 20
+# A line takes up to 600 bytes while it is read, and a printed tensor 2,000 and a millisecond to judge.
+LINE_LIMIT, PRINTED_TENSOR_LIMIT = 2_000_000, 100_000
 READ = "\0"
 """Stands in an `UnreadText` for values that went into a tensor. Decoded text holds no such character."""
 
@@ -122,6 +124,10 @@ class Contents:
     is_text: bool = False
     is_folder: bool = False
 
+    def add_printed(self, tensor: FileTensor) -> None:
+        self.tensors.append(tensor)
+        require_few(len(self.tensors), PRINTED_TENSOR_LIMIT, "tensors")
+
     def extend(self, part: "Contents", prefix: str = "") -> None:
         def within(name: str) -> str:
             return f"{prefix}/{name}" if prefix and name else prefix or name
@@ -130,6 +136,14 @@ class Contents:
         self.skipped += [replace(entry, name=within(entry.name)) for entry in part.skipped]
         self.unread += [UnreadText(within(place), text) for place, text in part.unread]
         self.notes += part.notes
+
+
+def require_few(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise UnreadableError(
+            f"the text is past the limit of {limit:,} {what}. "
+            "Cut it to the lines that matter, or save the tensors as safetensors or .npy."
+        )
 
 
 def why_empty(contents: Contents) -> str:

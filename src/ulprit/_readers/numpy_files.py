@@ -133,7 +133,7 @@ def read_npz(
 ) -> model.Contents:
     contents = model.Contents([])
     for member in archive.infolist():
-        if member.is_dir():
+        if member.filename.endswith("/"):
             continue
         name, digest = member.filename.removesuffix(".npy"), functools.partial(_digest, member)
         if name == member.filename:

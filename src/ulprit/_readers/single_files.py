@@ -64,11 +64,7 @@ def _mapped(path: Path, hints: Hints) -> tuple[Path, NDArray[np.uint8]]:
 
 
 def _text_bytes(data: NDArray[np.uint8]) -> bytes:
-    if len(data) > model.TEXT_LIMIT:
-        raise UnreadableError(
-            f"it is text of {len(data):,} bytes, past the limit of {model.TEXT_LIMIT >> 20} MiB. "
-            "Cut it to the lines that matter, or save the tensors as safetensors or .npy."
-        )
+    model.require_few(len(data), model.TEXT_LIMIT, f"bytes ({model.TEXT_LIMIT >> 20} MiB)")
     return data.tobytes()
 
 

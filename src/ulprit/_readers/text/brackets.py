@@ -21,7 +21,7 @@ _WRAPPER = r"\b(?P<wrapper>tensor|array|Array|DeviceArray|matrix|Tensor)\(\s*"
 # A bracket straight after a name or another bracket is a subscript.
 START = re.compile(
     rf"{_WRAPPER}(?=\[|[-+]?{UNSIGNED}|True|False)|(?<![\w\]\[])(?=\[)"
-    rf"|(?<![\w\]\[{{])(?=\{{[\s{{]{{0,64}}+(?:$|/[/*]|[-+]?{UNSIGNED}))"
+    rf"|(?<![\w\]\[{{])(?=\{{[\s{{]{{0,64}}+(?:$|/[/*]|[-+]?{UNSIGNED}))|(?<=\w)(?=\{{\s?-?\d++\.)"
 )
 # Whole numbers after such a word describe a tensor. With a fraction among them they are values.
 _SIZES = re.compile(r"(?i)(?:size|shape|strides?|dims|axes|grid|Tensor\[)[\"']?\s*(?:[:=(]|is|of)?\s*$")

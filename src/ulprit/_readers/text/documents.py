@@ -68,7 +68,7 @@ def _stated_shape(stated: object, name: str, count: int) -> tuple[int, ...]:
     return shape
 
 
-class _Walk:
+class _DocumentReader:
     def __init__(self, decimal: str | None, line: int) -> None:
         self.contents, self.decimal, self.line = model.Contents([]), decimal, line
 
@@ -92,7 +92,7 @@ class _Walk:
             cells, notes = numbers.with_points(cells, self.decimal, self.line)
             notes += ["null was read as NaN."] * (None in items)
             found = numbers.Numbers(self.line, cells)
-            self.contents.tensors.append(
+            self.contents.add_printed(
                 found.tensor(name, shape, dtype=dtype, bracketed=True, columns=[name] * column, notes=notes)
             )
 
@@ -130,7 +130,7 @@ class _Walk:
 
 
 def contents(document: object, decimal: str | None, line: int) -> model.Contents:
-    walk = _Walk(decimal, line)
-    walk.visit(document, ())
-    walk.contents.tensors = model.in_natural_order(walk.contents.tensors)
-    return walk.contents
+    reader = _DocumentReader(decimal, line)
+    reader.visit(document, ())
+    reader.contents.tensors = model.in_natural_order(reader.contents.tensors)
+    return reader.contents

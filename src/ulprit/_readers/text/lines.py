@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ulprit._readers import model
 from ulprit._readers.text.numbers import UNSIGNED
-from ulprit._readers.text.stamps import PLACE, STAMP, TIME
+from ulprit._readers.text.stamps import PLACE, STAMP, TIME, steady
 
 # Minus signs and dashes as word processors set them, curly quotes, and characters of no width.
 _TYPOGRAPHY = {
@@ -17,7 +17,7 @@ _TYPOGRAPHY = {
 }
 # ECMA-48's sequences, and colours whose escape a paste has spelled out or lost.
 _DEBRIS = re.compile(
-    r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]*+(?:\x07|\x1b\\)|[ -/]*+[0-~])|[\x00\x07\x1a]"
+    r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\s]*+(?:\x07|\x1b\\)|[ -/]*+[0-~])|[\x00\x07\x1a]"
     r"|(?:\^\[|\\(?:x1[bB]|033|e|u001[bB])|[\u241b\ufffd])(?:\[[0-9;]*+[mK]|\(B)|\[[0-9;]++m(?![\]s])"
 )
 _LEVEL = r"(?:TRACE|DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL|FATAL)"
@@ -30,7 +30,7 @@ _PREFIX = re.compile(
           | \[(?:[\w.-]+[,:]){{1,2}}(?P<mpi>\d+)\](?:\[[\w.:-]+\])?<std(?:out|err)>:
           | \[(?P<pod>pod/[\w./-]+)\]
           | (?P<container>[A-Za-z][\w.-]{{0,80}}[-_]\d+)[ ]{{2,}}+\|(?![^|]*+\|) )
-      | [A-Za-z](?:[\w.-]{{0,80}}[-_]\d+[ ]|[\w.-]{{0,80}}+[ ]{{2,}}+)\|(?![^|]*+\|)
+      | [A-Za-z][\w.-]{{0,80}}+(?:[ ]{{2,}}+\||(?<=\d)[ ]\||[ ]\|(?=[ ]++\S++[ ]))(?![^|]*+\|)
       | \[(?P<free>(?:{STAMP}|{_LEVEL}\b|{PLACE}|[IWEF]\d{{3,4}}[ ])[^\[\]]{{0,200}})\]:?
       | [IWEF]\d{{4}}[ ](?:{TIME}|\d\d:\d\d:\d+\.\d+)[ ]+\d+[ ][^\]\s]{{1,200}}\]
       | [VDIWEF]/[\w.-]{{1,80}}[ ]*(?:\([ ]*\d+\))?:
@@ -85,6 +85,7 @@ def _bare(number: int, text: str, asides: list[str], failure: bool) -> TextLine:
 
 def split(text: str) -> list[TextLine]:
     """The lines of each process together, since those of several may interleave."""
+    model.require_few(text.count("\n") or text.count("\r"), model.LINE_LIMIT, "lines")
     ranks: dict[str, list[TextLine]] = {}
     processes: dict[str, list[TextLine]] = {}
     current = processes.setdefault("", [])
@@ -120,5 +121,5 @@ def without_shared_prefix(line: str, opening: str) -> str:
 
 def title(text: str) -> str:
     """The name in a heading or label, without its ornament."""
-    text = " ".join(text[-200:].split())
+    text = " ".join(steady(text[-200:]).split())
     return text.lstrip("#=*-_`~/>|:,;\"'{}()[]+ ").rstrip("#=*-_`~/<>|:,;\"'{([ ")

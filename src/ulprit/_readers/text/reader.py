@@ -14,7 +14,7 @@ from ulprit._runtime import terminal
 # Code fences, rules, the line under a Markdown header, empty CSV rows and Excel's separator hint.
 _ORNAMENT = re.compile(r"\s*+(?:(?:```|~~~)[\w+-]*|[-=|:+_*~#,;\"\s]*|sep=.|</?\w+>)")
 # libtorch prints a common factor above its columns, and the dtype below them.
-_FACTOR = re.compile(r"\s*(\d[\d.]*(?:e[-+]?\d{1,2})?) \*")
+_FACTOR = re.compile(r"\s*((?=[0.]*+[1-9])\d[\d.]*(?:e[-+]?\d{1,2})?) \*")
 _FOOTER = re.compile(r"\[ (?:CPU|CUDA)(\w+)Type\{[\d,]*\} \]")
 _LABELLED = re.compile(r"\s*([^\W\d][^:=]{0,100}+)[:=]\s*+(\S.*)")
 _SETTING = re.compile(
@@ -111,14 +111,18 @@ class _Reader:
             tensors[-1] = replace(tensors[-1], name=self.heading, dtype=dtype, printed=printed)
         return row
 
-    def _double_spaced(self, row: int) -> bool:
-        """Whether the table goes on: a blank line between two like rows is spacing, not an end."""
-        following = next(
+    def _following(self, row: int) -> tables.Row | None:
+        """The row after this line, beyond any blank lines."""
+        line = next(
             (line for line in self.lines[row + 1 : row + 4] if not _ORNAMENT.fullmatch(line.text)), None
         )
-        if not self.rows or following is None or "``" in self.lines[row].text:
+        return None if line is None else tables.row(line.number, line.text, self.decimal)
+
+    def _double_spaced(self, row: int) -> bool:
+        """Whether the table goes on: a blank line between two like rows is spacing, not an end."""
+        if not self.rows or "``" in self.lines[row].text:
             return False
-        found = tables.row(following.number, following.text, self.decimal)
+        found = self._following(row)
         return found is not None and len(found.cells) == len(self.rows[-1].cells)
 
     def _indexed(self, line: TextLine) -> bool:
@@ -157,7 +161,7 @@ class _Reader:
             tensor = replace(found.tensor, name=name or self.heading)
             if declared := _DECLARATION.search(before):
                 tensor = replace(tensor, name=declared[2], dtype=model.dtype_named(declared[1]))
-            self.contents.tensors.append(tensor)
+            self.contents.add_printed(tensor)
             self.claims.spans(found.spans)
             row, column, label, any_found = found.row, found.column, found.column, True
             self.above = None
@@ -180,8 +184,7 @@ class _Reader:
             return False
         if tables.has_words(found):
             # A damaged row must not pass for a title, or the table would silently lose it.
-            number, text, *_ = self.lines[min(row + 1, len(self.lines) - 1)]
-            following = tables.row(number, text, self.decimal)
+            following = self._following(row)
             above, below = (
                 tables.alike(found, other) for other in (self.rows[-1] if self.rows else None, following)
             )
@@ -205,7 +208,7 @@ class _Reader:
         columns = tables.header(self.above.text, rows) if self.above else []
         factor = numbers.interval(self.factor[1])[0] if self.factor else 1.0
         tensor, used = tables.tensor(self.heading, rows, columns, self.decimal, factor)
-        self.contents.tensors.append(replace(tensor, dtype=dtype))
+        self.contents.add_printed(replace(tensor, dtype=dtype))
         for row in used:
             self.claims.cells(row.line, row.cells)
         if self.factor:
@@ -217,7 +220,7 @@ class _Reader:
         for name, found in self.entries.items():
             values = list(found.values())
             tensor = indexed.tensor(name or self.heading, values, self.decimal, self.entries_elided)
-            self.contents.tensors.append(tensor)
+            self.contents.add_printed(tensor)
             self.claims.spans(value.span for value in values)
         self.entries, self.entries_elided = {}, False
 
@@ -235,6 +238,7 @@ def _as_series(contents: model.Contents) -> model.Contents:
         rests.append(model.UnreadText(place, _SETTING.sub(lambda match: f"{match[1]} {model.READ}", text)))
     if not is_data:
         return contents
+    model.require_few(len(found), model.PRINTED_TENSOR_LIMIT, "tensors")
     tensors = [numbers.Numbers(1, values).tensor(name, (len(values),)) for name, values in found.items()]
     note = "It shows no tensor, so the numbers after each name were read as one."
     return replace(contents, tensors=tensors, unread=rests, notes=[note])

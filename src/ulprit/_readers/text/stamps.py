@@ -11,6 +11,7 @@ STAMP = (
 )
 PLACE = r"[\w./\\-]{1,200}\.(?:py|rs|cc|cpp|cu|cuh|h|c):\d+(?::\d+)?"
 
+_DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d?/\d\d?/\d{4})(?!\.?\d)"
 _SECONDS = r"(?:[mnuμ]s|secs?|seconds?)"
 _IDENTITY = r"(?:p?pid|tid|(?:thread|process)(?:[_ ]id)?|(?:(?:local|global|node|tp|dp|pp)_)?rank)"
 _DURATION = (
@@ -22,22 +23,32 @@ _AMOUNT = r"\d++(?:\.\d++)?(?:e[-+]?\d++)?"
 _IS = r"[\"']?[ ]*+[:=]?[ ]*+"
 _INCIDENTAL = re.compile(
     rf"""(?<![\w.])(?:
-        {STAMP} | \d{{4}}[-/]\d\d[-/]\d\d | \d\d?/\d\d?/\d{{4}}(?!\.?\d) | \d\d:\d\d(?=[<,\]]) | {PLACE}
-      | \d++(?:\.\d++){{2,}}+ | v\d++\.\d++ | 0x[0-9a-f]{{9,15}}\b | cuda:\d++
+        {STAMP} | {_DATE} | \d\d:\d\d(?=[<,\]]) | {PLACE}
+      | (?<!-)\d{{1,4}}(?:\.\d{{1,3}})+\.\d{{1,4}}(?!\d) | v\d++\.\d++ | 0x[0-9a-f]{{9,15}}\b | cuda:\d++
       | (?i:{_IDENTITY}){_IS}\d++(?:(?:/|[ ]of[ ])\d++)?(?!\.\d)
-      | (?i:{_DURATION}|{_CLOCK}|time[ ]taken|speed|memory|version|ndim)(?:[ ]?\(\w{{1,3}}\))?{_IS}{_AMOUNT}
+      | (?i:{_DURATION}|{_CLOCK}|time[ ]taken|speed|memory|version|ndim)(?:[ ]?\(\w{{1,3}}\))?{_IS}
+        (?:{STAMP}|{_DATE}|{_AMOUNT}(?:\.\d++)*+)
       | {_AMOUNT}[ ]?(?:s|{_SECONDS}|s/it|\w{{1,8}}/s(?:ec)?|tokens[ ]per[ ]second|[KMG]i?B|(?i:[GT]flops?))
         \b(?![ ]*+=|(?<=[ ]s)[ :]++[-+.\d])
     )
-    | ",[ ]line[ ]\d++ | ^\[[ ]*+\d++\.\d{{6}}\](?=[ ]++[^\W\d]) | ^\[?1\d{{9}}\.\d++(?=[\] ])""",
+    | ",[ ]line[ ]\d++
+    | ^[ ]*+(?: \[[ ]*+\d++\.\d{{6}}\] | \[?1[5-9]\d{{8}}(?:\d{{3}})?(?:\.\d++)?\]?
+              | (?:\[[a-z]++\][ ])?(?:[a-z][\w.-]*+)?\[\d{{3,7}}\]:? | \[[a-z][\w.-]*+:\d{{5,7}}\]
+              | \d{{2,7}}(?=[ ][-|][ ][A-Z]{{4}}) )(?=[ ]++[-|]?[ ]?[^-+.\d\s])""",
     re.VERBOSE,
 )
+_VOLATILE = re.compile(rf"(?<![\w.])(?:{STAMP}|{_DATE}|{_AMOUNT}[ ]?(?:s|{_SECONDS})\b|(?i:pid){_IS}\d++)")
 _INCIDENTAL_NAME = re.compile(rf"(?:.*[./])?(?:{_IDENTITY}|{_DURATION})", re.IGNORECASE)
 _CLOCK_NAME = re.compile(rf"(?:.*[./])?{_CLOCK}", re.IGNORECASE)
 
 
 def without(text: str) -> str:
     return _INCIDENTAL.sub(" ", text)
+
+
+def steady(name: str) -> str:
+    """A name without what changes from run to run. A rank stays, since it tells tensors apart."""
+    return _VOLATILE.sub(" ", name)
 
 
 def names_no_result(name: str) -> bool:

@@ -70,7 +70,9 @@ def row(line: int, text: str, decimal: str | None) -> Row | None:
         share = (len(found) - len(words)) / (len(found) - len(words) + len(filled))
         # A damaged number, such as "(0.5)", counts too, so that its row is refused and not skipped.
         damaged = separator != " " and all(_FRACTION.search(cell) for cell in filled)
-        enough = share > 0.5 or (share == 0.5 and separator != " ") or damaged
+        # Prose has a space after its commas. Without one this is a record, however many fields are text.
+        is_record = separator in ",;\t" and f"{separator} " not in text and bool(_FRACTION.search(text))
+        enough = share > 0.5 or (share == 0.5 and separator != " ") or damaged or is_record
         if enough and share > best_share:
             best, best_share = Row(line, found, separator, words), share
     return best
@@ -98,7 +100,7 @@ def is_prose(row: Row) -> bool:
     return not (named and len(values) > 1 and any(map(_FRACTION.search, values)))
 
 
-def _without_words(rows: Sequence[Row], columns: Sequence[str]) -> tuple[list[Row], list[str]]:
+def _without_words(rows: Sequence[Row], columns: Sequence[str]) -> tuple[list[Row], list[str], list[str]]:
     """Leaves out the columns that hold no numbers at all. A word or a hole in any other is an error."""
     full = [row for row in rows if row.cells != [_GAP]]
 
@@ -123,7 +125,9 @@ def _without_words(rows: Sequence[Row], columns: Sequence[str]) -> tuple[list[Ro
             raise UsageError(f"in the table at line {row.line}, {what}.")
         kept = [cell for i, cell in enumerate(row.cells) if i not in dropped]
         result.append(Row(row.line, kept or [_GAP], row.separator))
-    return result, [name for i, name in enumerate(columns) if i not in dropped]
+    odd = [cell for i, cell in enumerate(full[0].cells) if i in dropped and _FRACTION.search(cell)]
+    notes = [f"The column with {cell[:40]!r} at line {full[0].line} was read as text." for cell in odd[:1]]
+    return result, [name for i, name in enumerate(columns) if i not in dropped], notes
 
 
 def _check_commas(rows: Sequence[Row], decimal: str | None) -> None:
@@ -205,7 +209,7 @@ def tensor(
     # pandas' header numbers the columns, and leaves the corner empty.
     if len(rows) > 1 and rows[0].words == (0,) and not rows[0].cells[0] and _counts(rows[0].cells[1:]):
         rows, columns = rows[1:], rows[0].cells
-    rows, columns = _without_words(rows, columns)
+    rows, columns, about_words = _without_words(rows, columns)
     _check_commas(rows, decimal)
     trimmed, notes = rows, []
     if any(not cell.lstrip("-").isdigit() for row in rows[1:] for cell in row.cells if cell != _GAP):
@@ -219,4 +223,4 @@ def tensor(
     table = _build(name, trimmed, columns, decimal, factor)
     even = len({len(row.cells) for row in rows if row.cells != [_GAP]}) == 1
     whole = _build(name, rows, columns, decimal, factor) if notes and even else None
-    return replace(table, notes=(*table.notes, *notes), other_reading=whole), trimmed
+    return replace(table, notes=(*table.notes, *about_words, *notes), other_reading=whole), trimmed
