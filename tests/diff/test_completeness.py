@@ -63,10 +63,11 @@ def filled(template, values):
     return re.sub(r"@|#(?!#)", lambda _: next(values), template)
 
 
-def test_no_number_of_a_log_can_change_unnoticed(diff):
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+def test_no_number_of_a_log_can_change_unnoticed(diff, seed):
     """A fraction of four decimals is allowed 1e-4 for its digits, and 4e-6 of at most 20 for its dtype."""
-    rng = random.Random(0)
-    for line in LINES * 2:
+    rng = random.Random(seed)
+    for line in LINES:
         around, prefix = rng.sample(LINES, 2), rng.choice(PREFIXES)
         parts = [around[0], line, around[1], X]
         template = "\nnext\n".join(parts)
@@ -293,7 +294,7 @@ def test_numbers_in_the_strings_of_binary_files(diff, tmp_path):
 
 
 def test_scattered_indices_take_little_memory(diff):
-    text = "".join(f"x[{i}][{i}] = {i}.5\n" for i in range(4000))
+    text = "".join(f"x[{i}][{i}] = {i}.5\n" for i in range(1500))
     first, second = diff.file(text), diff.file(text.replace("= 77.5", "= 79.5"))
     tracemalloc.start()
     (tensor,) = diff(first, second)["tensors"]

@@ -73,11 +73,13 @@ def test_a_stated_difference_that_the_digits_hide(alone):
         "E   assert False\n"
         "E    +  where False = allclose(tensor([[1.50000],\\n [2.50001]]), tensor([[1.50000],\\n [@]]))",
         "E   assert [1.5, 2.50001] == [1.5, @]\nE     At index 1 diff: 2.50001 != @",
+        "E   assert [1.5, 2.50001] == approx([1.5 ± 1e-09, @ ± 1e-09])\nE     Index | Obtained | Expected\n"
+        "E     1     | 2.50001  | @ ± 1e-09",
         "E   assert np.float32(2.50001) == np.float32(@)",
         "E     Obtained: 2.50001\nE     Expected: @ ± 2.5e-06",
         "assertion `left == right` failed\n  left: [1.5, 2.50001]\n right: [1.5, @]",
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_other_assertions(alone, message):
     assert [alone(message.replace("@", v))["verdict"] for v in ("2.50002", "2.60002")] == ["rounding", "bug"]

@@ -113,14 +113,5 @@ class Diff(VerdictResult):
         return text.message(self._headline(), [*lines, *self.remarks(_LISTED)])
 
 
-def printable(line: str) -> str:
-    """Names come from files, and must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def against(a: float, b: float) -> str:
     return " against ".join(text.apart(a, b))

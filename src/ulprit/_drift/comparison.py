@@ -7,11 +7,11 @@ import math
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from ulprit._diff.results import count
 from ulprit._drift import alignment
 from ulprit._drift.results import HEADLINES, Drift, OpDiff
 from ulprit._drift.runs import Run
 from ulprit._errors import UsageError
+from ulprit._results.text import plural
 from ulprit._results.verdict import Verdict, worst
 from ulprit._runtime import terminal
 
@@ -109,7 +109,7 @@ def compare(a: Run, b: Run, names: tuple[str, str]) -> Drift:
     if verdict == Verdict.INCONCLUSIVE and (lead is None or a.status or b.status):
         summary = blind_spots.pop(0)
     elif lead is None:
-        summary = f"the runs are identical, bit for bit, in {count(matched, 'op')}"
+        summary = f"the runs are identical, bit for bit, in {plural(matched, 'op')}"
     elif verdict == Verdict.ROUNDING:
         summary = f"the runs differ only by rounding, first in {lead.title}"
     else:

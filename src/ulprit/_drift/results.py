@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from ulprit._diff.results import count, printable
+from ulprit._results.text import plural, printable
 from ulprit._results.verdict import Verdict
 
 # More than a screenful helps nobody; --json and --html list every line.
@@ -145,7 +145,7 @@ class Drift:
         lines += [line for _, line in sorted(others, key=lambda other: other[0])[:_LISTED]]
         if len(others) > _LISTED:
             lines.append(
-                f"... and {count(len(others) - _LISTED, 'more op')}; --json and --html list them all."
+                f"... and {plural(len(others) - _LISTED, 'more op')}; --json and --html list them all."
             )
         body = "".join(f"\n  {printable(line)}" for line in (*lines, *self.remarks()))
         return f"{self.verdict}: {printable(self.summary)}\n{body}"

@@ -100,11 +100,13 @@ def read(data: bytes, hints: model.Hints) -> Failures:
     found = [
         t for t in found if not (t.shape == () and _word(t) in ("assert", "where") and not t.load().bits)
     ]
+    # `pytest.approx` repeats the mismatches in a table.
+    found = [t for t in found if not (t.printed and "Obtained" in t.printed.columns)]
     pairs, lone = _paired(sorted(found, key=_line))
     if not pairs:
         raise UsageError(
             "it does not show the two sides of a failed assertion in full, as ACTUAL and DESIRED. "
-            "Name a second file to compare it with."
+            "Name a second file to compare it with, or run pytest with -vv."
         )
     result = Failures([], [], [f"the tensor at line {_line(t)} has no other side" for t in lone])
     starts, with_tensors = {_line(pair[0]) for pair in pairs}, set(map(_line, found))
