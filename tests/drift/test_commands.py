@@ -109,8 +109,7 @@ def test_a_killed_recording_leaves_nothing(tmp_path):
 
 def test_an_interrupted_recording_leaves_nothing_and_restores_pytorch(tmp_path):
     before = dict(vars(torch.Tensor))
-    with pytest.raises(KeyboardInterrupt):
-        main("record", "-o", tmp_path / "run", write(tmp_path, "raise KeyboardInterrupt"), "a")
+    assert main("record", "-o", tmp_path / "run", write(tmp_path, "raise KeyboardInterrupt"), "a") == 130
     assert os.listdir(tmp_path) == ["script.py"]
     assert dict(vars(torch.Tensor)) == before
 
