@@ -56,60 +56,49 @@ Census count_chunk(const Codec& codec, const char* from, Index n, float floor, c
 struct Rule {
     Grid grid;
     double top;       // a truth this large may be stored as an infinity, or saturated
-    double tiny;      // an error this small is always allowed
-    double relative;  // the error allowed beyond half an ULP, as a share of the element
-    double by_row;    // and as a share of the root mean square of its row
+    double relative;  // the share of a value that rounding it twice adds to half an ULP
     double normal;    // a zero in place of a smaller nonzero value is an underflow
 };
 
 struct Screening {
-    double worst = 0, lost = 0, mass = 0;
-    Index worst_at = -1, beyond = 0, nonzero = 0, flushed = 0;
+    double lost = 0, mass = 0;
+    Index misrounded = 0, beyond = 0, nonzero = 0, flushed = 0;
 };
 
-double row_size(const double* truth, Index n) {
-    F64x4 squares{};
-    for (Index i = 0; i < n; i += 4) {
-        const F64x4 x = load_some(truth + i, n - i);
-        squares += keep(abs(x) <= FLT_MAX, x * x);
-    }
-    return std::sqrt(total(squares) / double(n));
-}
-
-void screen_row(const Codec& codec, const char* from, const double* truth, Index first, Index n, const Rule rule,
-                Screening& found) {
-    const double least = rule.tiny + (rule.by_row ? rule.by_row * row_size(truth + first, n) : 0);
-    I64x4 nonzero{}, flushed{};
+Screening screen_chunk(const Codec& codec, const char* from, const double* truth, Index n, const Rule rule) {
+    const double saturated = rule.top - rule.grid.ulp(splat(rule.top))[0];
+    Screening found;
+    I64x4 misrounded{}, nonzero{}, flushed{};
     F64x4 lost{}, mass{};
-    double block[kBlock], worst = found.worst;
-    for (Index start = first; start < first + n; start += kBlock) {
-        const Index count = std::min(kBlock, first + n - start);
+    double block[kBlock];
+    for (Index start = 0; start < n; start += kBlock) {
+        const Index count = std::min(kBlock, n - start);
         codec.decode(from + start * codec.width, codec.width, count, block);
         for (Index i = 0; i < count; i += 4) {
             const F64x4 got = load_some(block + i, count - i), exact = load_some(truth + start + i, count - i);
-            const F64x4 size = abs(exact), slack = size * rule.relative + least;
-            const F64x4 excess = abs(got - exact) - rule.grid.ulp(exact) * 0.5;
+            const F64x4 size = abs(exact);
+            // Below a power of two the ULP is half as large, so the smaller of the two values decides.
+            const F64x4 allowed = rule.grid.ulp(vmin(abs(got), size)) * 0.5 + size * rule.relative;
             const I64x4 counts = (size > 0) & (size < kInfinity), gone = counts & (got == 0) & (size < rule.normal);
             nonzero -= counts, flushed -= gone;
             mass += keep(counts, size), lost += keep(gone, size);
-            if (!any(~(excess <= slack * worst) | (size >= rule.top))) continue;
+            const I64x4 ordinary = size < rule.top;
+            misrounded -= ordinary & ~(abs(got - exact) <= allowed);
+            if (!any(~ordinary)) continue;
             for (int lane = 0; lane < 4; ++lane) {
                 const double g = got[lane], e = exact[lane];
-                double score = excess[lane] / slack[lane];
-                if (g == e || (g != g && e != e)) continue;
+                if (ordinary[lane] || g == e || (g != g && e != e)) continue;
                 // A format with no infinity gives its largest value or NaN.
-                const bool off_scale = !(std::fabs(g) < rule.top - rule.grid.ulp(splat(rule.top))[0]) && !(g * e < 0);
-                if (size[lane] >= rule.top && off_scale && (g == g || codec.width == 1)) {
-                    found.beyond += std::isfinite(e) && !(excess[lane] <= 0);
-                    continue;
-                }
-                if (score != score) score = kInfinity;
-                if (score > worst) worst = score, found.worst_at = start + i + lane;
+                const bool off_scale = e == e && !(std::fabs(g) < saturated) && !(g * e < 0) && (g == g || codec.width == 1);
+                found.beyond += off_scale && std::isfinite(e) && !(std::fabs(g - e) <= allowed[lane]);
+                found.misrounded += !off_scale || (std::isfinite(g) && codec.width > 1);
             }
         }
     }
-    found.worst = worst, found.lost += total(lost), found.mass += total(mass);
-    for (int lane = 0; lane < 4; ++lane) found.nonzero += nonzero[lane], found.flushed += flushed[lane];
+    found.lost = total(lost), found.mass = total(mass);
+    for (int lane = 0; lane < 4; ++lane)
+        found.misrounded += misrounded[lane], found.nonzero += nonzero[lane], found.flushed += flushed[lane];
+    return found;
 }
 
 }  // namespace
@@ -142,34 +131,32 @@ ULPRIT_FUNCTION(census) {
                          double(all.largest));
 }
 
-// screen(bits, codec, truth, row, eps, gap, top, tiny, relative, by_row, normal) -> the largest error beyond half
-// an ULP, in units of the slack, and its place; how many finite truths are out of range; how many are not zero, and
-// how many of those became zero; the summed sizes of the last two groups.
+// screen(bits, codec, truth, eps, gap, top, relative, normal) -> how many elements are not the truth rounded to
+// nearest; how many finite truths are out of range; how many are not zero, and how many of those became zero; the
+// summed sizes of the last two groups.
 ULPRIT_FUNCTION(screen) {
     PyObject *bits_object, *codec_object, *truth_object;
-    Index row;
     Rule rule;
-    parse(args, "OOOnddddddd", &bits_object, &codec_object, &truth_object, &row, &rule.grid.eps, &rule.grid.gap,
-          &rule.top, &rule.tiny, &rule.relative, &rule.by_row, &rule.normal);
+    parse(args, "OOOddddd", &bits_object, &codec_object, &truth_object, &rule.grid.eps, &rule.grid.gap, &rule.top,
+          &rule.relative, &rule.normal);
     const Buffer bits(bits_object), truth(truth_object);
     const Codec codec(codec_object, bits);
     require(bits.contiguous(), "an array is not contiguous");
-    require(row > 0 && bits.size() % row == 0, "the rows do not fill the array");
-    const double* exact = truth.dense<double>(bits.size());
-    const Index rows = bits.size() / row, batch = std::max<Index>(1, kChunk / row);
-    std::vector<Screening> parts(ceil_div(rows, batch));
+    const Index size = bits.size();
+    const double* exact = truth.dense<double>(size);
+    std::vector<Screening> parts(ceil_div(size, kChunk));
     {
         WithoutGil released;
         parallel_for(Index(parts.size()), kChunksForThread, [&](Index chunk) {
-            for (Index i = chunk * batch; i < std::min(rows, (chunk + 1) * batch); ++i)
-                screen_row(codec, bits.data(), exact, i * row, row, rule, parts[chunk]);
+            const Index start = chunk * kChunk, count = std::min(kChunk, size - start);
+            parts[chunk] = screen_chunk(codec, bits.data() + start * codec.width, exact + start, count, rule);
         });
     }
     Screening all;
     for (const Screening& part : parts) {
-        if (part.worst > all.worst) all.worst = part.worst, all.worst_at = part.worst_at;
-        all.beyond += part.beyond, all.nonzero += part.nonzero, all.flushed += part.flushed;
+        all.misrounded += part.misrounded, all.beyond += part.beyond;
+        all.nonzero += part.nonzero, all.flushed += part.flushed;
         all.mass += part.mass, all.lost += part.lost;
     }
-    return Py_BuildValue("dnnnndd", all.worst, all.worst_at, all.beyond, all.nonzero, all.flushed, all.mass, all.lost);
+    return Py_BuildValue("nnnndd", all.misrounded, all.beyond, all.nonzero, all.flushed, all.mass, all.lost);
 }

@@ -17,7 +17,6 @@ RULED = {rule.name for rule in ops.TABLE}
 ALLOWED = {
     "_tape/exits.py": ("lstm tensor as_tensor", "Python functions, seen above the dispatcher"),
     "_drift/escapes.py": ("save", "a way out of PyTorch that is no op"),
-    "_audit/judge.py": ("embedding_dense_backward", "not yet asking for Rule.table_gradient"),
     "_drift/runs.py": ("_local_scalar_dense", "not yet asking for Rule.known_as"),
     "_drift/walk.py": ("clone", "not yet asking for Rule.duplicates"),
     "_stress/bench.py": ("masked_fill where full scalar_tensor full_like", "not yet asking for Rule.fills"),

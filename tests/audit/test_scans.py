@@ -35,26 +35,26 @@ def test_census(native_core, dtype, size):
 
 @pytest.mark.parametrize("shape", [(3,), (5, 17), (3, 9001)])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_screen(native_core, dtype, shape):
+def test_tally(native_core, dtype, shape):
     format, exact = formats.get(dtype), spread(shape)
-    rounded, allowed = format.round(exact), (0.0, 1e-6, 0.0)
+    rounded = format.round(exact)
 
-    def screen(got):
-        return scans.screen(torch.from_numpy(got).to(dtype), torch.from_numpy(exact), allowed)
+    def tally(got):
+        return scans.tally(torch.from_numpy(got).to(dtype), torch.from_numpy(exact))
 
-    seen, real = screen(rounded), np.isfinite(exact) & (exact != 0)
-    assert (seen.score, seen.nonzero) == (0, real.sum())
+    seen, real = tally(rounded), np.isfinite(exact) & (exact != 0)
+    assert (seen.misrounded, seen.nonzero) == (0, real.sum())
     assert (seen.beyond, seen.flushed) == ((real & np.isinf(rounded)).sum(), (real & (rounded == 0)).sum())
     assert seen.lost == pytest.approx(np.abs(exact[real & (rounded == 0)]).sum())
     exact.flat[-2] = 1
-    for wrong, score in [(1 + 2 * format.eps, 1.5e6 * format.eps), (np.nan, np.inf), (np.inf, np.inf)]:
+    for wrong in (1 + format.eps, 1 - format.eps / 2, np.nan, np.inf):
         rounded.flat[-2] = wrong
-        assert screen(rounded)[:2] == (pytest.approx(score), exact.size - 2)
+        assert tally(rounded).misrounded == 1
 
 
-def test_screen_refuses_arrays_that_do_not_match(native_core):
+def test_tally_refuses_arrays_that_do_not_match(native_core):
     with pytest.raises(ValueError, match="wrong size"):
-        scans.screen(torch.ones(64), torch.ones(32, dtype=torch.float64), (0.0, 1e-6, 0.0))
+        scans.tally(torch.ones(64), torch.ones(32, dtype=torch.float64))
 
 
 Q, MASK = randn(3, 4, 5, 8), randn(1, 1, 5, 5)

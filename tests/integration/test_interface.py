@@ -60,7 +60,7 @@ def json_fields(name, kind, enclosing=()):
 
 
 def commands_json():
-    yield from json_fields("json audit", audit_results.Result)
+    yield from json_fields("json audit", audit_results.AuditResult)
     yield from json_fields("json diff", diff_results.Diff)
     yield from json_fields("json drift", drift_results.Drift)
     yield from json_fields("json suite", suite.Suite, (report.Report,))

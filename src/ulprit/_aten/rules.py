@@ -153,6 +153,8 @@ class Rule:
     periodic: bool = False
     logarithmic: bool = False
     """It gives the logarithm of a softmax."""
+    layer_norm: bool = False
+    attention: bool = False
     clamps: bool = False
     """It bounds `self` by its other operands."""
     saturates: bool = False
@@ -189,6 +191,8 @@ class Rule:
     """Its results are defined only up to a sign, a phase or an order."""
     no_truth: Callable[[Arguments], str | None] | None = None
     """Says why float64 is no guide for these arguments, if it is none."""
+    rough_statistics: bool = False
+    """In 16 bits, the float32 results that it keeps for its backward op are only as precise as its first."""
     found_again: bool = False
     """It is a part of `x == x.amax()`, by which a backward pass finds an extreme element again."""
     across_batch: bool = False

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
     _get_current_dispatch_mode,
+    _get_current_dispatch_mode_stack,
     _pop_mode,
     _push_mode,
 )
@@ -124,6 +125,21 @@ def aside() -> Iterator[None]:
     """For a watcher's own ops: hides them from autograd, autocast and the program's other modes."""
     others = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
     with others, torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
+        yield
+
+
+def modes() -> list[TorchDispatchMode]:
+    """For a watcher: the modes that carry out the op that it runs."""
+    return _get_current_dispatch_mode_stack()
+
+
+@contextlib.contextmanager
+def under(modes: Sequence[TorchDispatchMode]) -> Iterator[None]:
+    """Inside `aside`: has those modes carry out the ops again."""
+    with contextlib.ExitStack() as stack:
+        for mode in modes:
+            _push_mode(mode)
+            stack.callback(_pop_mode)
         yield
 
 

@@ -14,7 +14,8 @@ from ulprit._aten import ops, watch
 from ulprit._aten.ops import Kind, Rule
 from ulprit._aten.schemas import Arguments, Schema, each, substitute
 from ulprit._aten.sites import CallSite, CallSites
-from ulprit._audit import draws, judge, scans
+from ulprit._audit import draws, scans, screen
+from ulprit._audit.budgets import Budgets
 from ulprit._audit.ledger import Ledger
 from ulprit._audit.specials import Specials
 from ulprit._audit.step import FLOATS, Execution, format_of, steps
@@ -91,12 +92,14 @@ class Auditor:
         self._zeros = Zeros(self.ledger)
         self._specials = Specials(self.ledger, self._zeros)
         self._updates = Updates(self.ledger)
-        self._judge = judge.Judge(self.ledger, options.contract)
+        self._budgets = Budgets(self.ledger, options.contract)
         self._calls: Counter[object] = Counter()
         self._probes: Counter[object] = Counter()
         self._opened: list[watch.ByStorage[bool]] = []
         """For each custom op that is running, the storages that ops inside it have written."""
         self._in_chosen_op = False
+        self._modes: list[Any] = []
+        """The program's own dispatch modes, under which the last op ran."""
 
     def __call__(self, call: watch.PendingOp) -> Any:
         op = call.op
@@ -126,6 +129,7 @@ class Auditor:
             return result
         outputs = op.outputs(arguments, result)
         if outputs and not outputs[0].is_meta:
+            self._modes = watch.modes()
             with watch.aside():
                 self._examine_all(site, op, before, arguments, outputs)
         return result
@@ -266,16 +270,15 @@ class Auditor:
         if not moves or not step.op.written:
             self.ledger.note_range(site, census)
         full = not moves and self._is_due(site, step)
-        seen = (
-            self._look(step) if full or (not moves and self._may_flush(site, step, counts.values())) else None
-        )
+        screens = full or (not moves and self._may_flush(site, step, counts.values()))
+        seen = self._screen(step, full) if screens else None
         # Without a float64 run, only a value at the very top of an 8-bit format hints at saturation.
-        beyond = seen.beyond > 0 if seen else output.itemsize == 1 and census.largest == format_of(output).max
+        beyond = seen.overflows if seen else output.itemsize == 1 and census.largest == format_of(output).max
         tainted = self._specials.tainted(read)
         made = self._specials.follow(site, step, read, counts, not moves, beyond and not moves)
         if floats[0] == 0:
             # The zeros that are behind a new infinity have been asked for by now.
-            self._zeros.follow(site, step, read, census.zeros, seen.screenings if seen else {})
+            self._zeros.follow(site, step, read, census.zeros, seen.tallies if seen else {})
         if moves:
             return
         if step.rule.update and not self._options.ranges_only:
@@ -286,10 +289,10 @@ class Auditor:
             self.ledger.cannot_judge(site, step.op.title, "float64 cannot be the truth for a float64 op")
         elif step.rule.no_truth and (reason := step.rule.no_truth(step.arguments)):
             self.ledger.cannot_judge(site, step.op.title, reason)
-        elif made or ((tainted or self._specials.tainted(step.outputs[:1])) and (not seen or seen.worst)):
-            self.judged += 1
         else:
-            self.judged += self._judge.judge(site, step, seen)
+            parts = seen.unsettled if seen else [step]
+            followed = made or tainted or self._specials.tainted(step.outputs[:1])
+            self.judged += not parts or self._budgets.hold(site, step, parts, followed, self._modes)
 
     def _is_due(self, site: CallSite, step: Execution) -> bool:
         if self._options.ranges_only or self._options.every == 1:
@@ -309,11 +312,11 @@ class Auditor:
         flat = step.rule.classify(step.arguments) in (Kind.KINK, Kind.JUMP)
         return not flat and self._probes[key].bit_count() == 1
 
-    def _look(self, step: Execution) -> judge.Look | None:
+    def _screen(self, step: Execution, full: bool) -> screen.Screened | None:
         if format_of(step.outputs[step.floats[0]]).bits == 64:
             return None
         try:
-            return judge.look(step)
+            return screen.screen(step, self._options.contract if full else None)
         except (RuntimeError, TypeError, ValueError, IndexError):
             # It has no float64 form, or takes only certain dtypes. Its budget may still have a formula.
             return None

@@ -7,11 +7,14 @@ from typing import Any, Self
 from ulprit import _contract
 from ulprit._aten import watch
 from ulprit._audit.auditor import AuditOptions, Auditor
-from ulprit._audit.results import Finding, Headroom, Result, Script, Unjudged, plural
+from ulprit._audit.results import AuditResult, Finding, Headroom, ScriptEnd, Unjudged
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
-from ulprit._results import plain
-from ulprit._results.verdict import Verdict
+from ulprit._results.text import listed, plural
+from ulprit._results.verdict import Level, Verdict
+
+# More places than this make a note that nobody reads.
+_LISTED = 8
 
 
 class Audit:
@@ -51,8 +54,13 @@ class Audit:
         return self._result().verdict
 
     @property
+    def level(self) -> Level | None:
+        """For a pass: the loosest level of rounding that any op needed. None with `ranges_only`."""
+        return self._result().level
+
+    @property
     def ok(self) -> bool:
-        return self.verdict == Verdict.ROUNDING
+        return self._result().ok
 
     def __bool__(self) -> bool:
         """`assert audit` must be able to fail."""
@@ -64,14 +72,13 @@ class Audit:
     def __repr__(self) -> str:
         if self._auditor is None:
             return "<Audit, not started>"
-        result = self._result()
-        return f"<Audit {result.verdict}: {result.summary}>"
+        return f"<Audit {self._result()._headline()}>"
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(plain.to_plain(self._result()))
+        return self._result().to_dict()
 
     def to_json(self) -> str:
-        return plain.to_json(self._result())
+        return self._result().to_json()
 
     @property
     def _started(self) -> Auditor:
@@ -79,7 +86,7 @@ class Audit:
             raise UsageError("This audit has not run. Use it as `with ulprit.audit() as a:`.")
         return self._auditor
 
-    def _result(self, script: Script | None = None) -> Result:
+    def _result(self, script: ScriptEnd | None = None) -> AuditResult:
         unfinished = script is not None and script.status != 0
         auditor, findings, unjudged = self._started, self.findings, self.unjudged
         seen, missed = auditor.judged + auditor.range_checked, sum(item.count for item in unjudged)
@@ -93,6 +100,8 @@ class Audit:
             notes.append(f"Only the ranges of {sampled} were checked.")
         if auditor.left_out:
             notes.append(f"The filters left out {plural(auditor.left_out, 'op')}.")
+        if wider := list(auditor.ledger.at_working_precision):
+            notes.append(f"Within the budget of working precision only: {listed(wider, _LISTED)}.")
         if findings:
             verdict = Verdict.BUG
             counts = f"{plural(len(findings), 'finding')} in {plural(seen, 'op')}"
@@ -106,7 +115,8 @@ class Audit:
                 "no op matched the filters" if auditor.left_out and not missed else "no float op was judged"
             )
         summary += f"; {plural(missed, 'op')} could not be judged" * bool(missed)
-        return Result(
+        level = Level.WORKING if wider else Level.AS_WRITTEN
+        return AuditResult(
             verdict=verdict,
             summary=f"{summary}; {script}" if unfinished else summary,
             findings=findings,
@@ -116,6 +126,7 @@ class Audit:
             notes=tuple(notes),
             ranges_only=self._options.ranges_only,
             script=script,
+            level=level if verdict == Verdict.ROUNDING and not self._options.ranges_only else None,
         )
 
 

@@ -65,6 +65,8 @@ class Ledger:
     def __init__(self) -> None:
         self._groups: dict[object, Group] = {}
         self._unjudged: dict[tuple[str, str], tuple[CallSite, list[int]]] = {}
+        self.at_working_precision: dict[str, None] = {}
+        """The ops, with their places, that passed only at the second level."""
         self._ranges: dict[tuple[str | None, bool], list[float]] = {}
 
     def group(
@@ -112,6 +114,9 @@ class Ledger:
 
     def cannot_judge(self, site: CallSite, op: str, reason: str) -> None:
         self._unjudged.setdefault((op, reason), (site, [0]))[1][0] += 1
+
+    def needs_working_precision(self, site: CallSite, op: str) -> None:
+        self.at_working_precision[f"{op} at {where(site)}{', backward' * site.backward}"] = None
 
     def note_range(self, site: CallSite, census: Census) -> None:
         figures = self._ranges.setdefault((site.module, site.backward), [0.0, 0, 0, 0])

@@ -3,11 +3,8 @@
 from dataclasses import dataclass
 
 from ulprit._results import text
-from ulprit._results.verdict import Cause, Verdict
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+from ulprit._results.base import VerdictResult
+from ulprit._results.verdict import Cause, Level, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,13 +18,11 @@ class Example:
     """For an elementwise op: the operands that gave it."""
 
     def __str__(self) -> str:
-        # Enough digits to tell the two values apart.
-        exact = self.got if self.exact is None else self.exact
-        digits = next((d for d in range(5, 18) if f"{self.got:.{d}g}" != f"{exact:.{d}g}"), 5)
+        got, exact = text.apart(self.got, self.got if self.exact is None else self.exact)
         where = f"At {text.index_text(self.index)}: got" if self.index else "Got"
-        truth = "" if self.exact is None else f", exact {self.exact:.{digits}g}"
+        truth = "" if self.exact is None else f", exact {exact}"
         source = f", from {' and '.join(f'{x:.5g}' for x in self.inputs)}" if self.inputs else ""
-        return f"{where} {self.got:.{digits}g}{truth}{source}."
+        return f"{where} {got}{truth}{source}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +61,7 @@ class Finding:
     def _lines(self) -> list[str]:
         lines = [
             self.summary,
-            f"{self.example} {plural(self.elements, 'element')} in {plural(self.count, 'call')}.",
+            f"{self.example} {text.plural(self.elements, 'element')} in {text.plural(self.count, 'call')}.",
         ]
         if self.caller:
             lines.append(f"Reached from {self.caller}.")
@@ -75,7 +70,7 @@ class Finding:
         return lines if self.origin and self.origin.fix == self.fix else [*lines, f"Fix: {self.fix}"]
 
     def __str__(self) -> str:
-        return "\n  ".join([self.title, *self._lines()])
+        return "\n  ".join(map(text.printable, [self.title, *self._lines()]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +85,9 @@ class Unjudged:
 
     def __str__(self) -> str:
         module = f" in module {self.module}" if self.module else ""
-        return f"{self.op}, {plural(self.count, 'call')}, first at {self.location}{module}: {self.reason}"
+        return (
+            f"{self.op}, {text.plural(self.count, 'call')}, first at {self.location}{module}: {self.reason}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +127,7 @@ def _table(rows: list[tuple[str, ...]]) -> list[str]:
 
 
 def _indented(lines: list[str]) -> str:
-    return "\n".join(f"  {line}" for line in lines)
+    return "\n".join(f"  {text.printable(line)}" for line in lines)
 
 
 def _families(findings: tuple[Finding, ...]) -> list[list[Finding]]:
@@ -143,7 +140,7 @@ def _families(findings: tuple[Finding, ...]) -> list[list[Finding]]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Script:
+class ScriptEnd:
     """How the script of `ulprit audit` ended."""
 
     status: int
@@ -155,8 +152,8 @@ class Script:
         return f"the script exited with status {self.status}{raised}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Result:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class AuditResult(VerdictResult):
     verdict: Verdict
     summary: str
     findings: tuple[Finding, ...]
@@ -165,10 +162,12 @@ class Result:
     headroom: tuple[Headroom, ...]
     notes: tuple[str, ...]
     ranges_only: bool
-    script: Script | None
+    script: ScriptEnd | None
+    level: Level | None
+    """For a pass: the loosest level of rounding that any op needed."""
 
     def __str__(self) -> str:
-        blocks = [f"{self.verdict}: {self.summary}"]
+        blocks = [text.printable(self._headline())]
         for first, *others in _families(self.findings):
             also = ", ".join(dict.fromkeys(f.module or "(no module)" for f in others))
             blocks.append(_indented(str(first).splitlines() + [f"  Also in {also}."] * bool(also)))

@@ -1,4 +1,4 @@
-"""The cheap looks at a result: a census of its range, and a screen against one float64 run."""
+"""The cheap looks at a result: a census of its range, and a tally against one float64 run."""
 
 import functools
 import math
@@ -9,25 +9,17 @@ import torch
 from torch import Tensor
 
 from ulprit import _native, formats
-from ulprit._aten.ops import Kind
-from ulprit._audit.step import Execution, format_of
-from ulprit._contract import NEAR_BOTTOM
+from ulprit._audit.step import format_of
 from ulprit._values import arrays
 from ulprit.formats import Format
 
 FLOAT32, FLOAT16, FP8 = map(formats.get, ("float32", "float16", "float8_e4m3fn"))
 # The float64 run is made in parts of this many elements, 8 MB, which stay in the cache and bound the memory.
 PART = 1 << 20
-_ROUNDOFF = FLOAT32.unit_roundoff
-# The screen's slack, in float32 roundoffs, is under what the budget allows, so that what the budget would
-# reject goes on to it. The budget gives a library function 8 standard errors of about 1 ULP, and a sum of n
-# terms 8 * 0.3 * sqrt(n) times the sum and the terms' norm together.
-_POINTWISE_SLACK, _SUM_SLACK, _SLACK_PER_ROOT = 4.0, 8.0, 2.0
-# A row shorter than this says little about the size of the terms, so the whole result stands in for it.
-_SHORT_ROW = 16
+# A narrow result is computed in float32 first, and so is rounded twice.
+_DOUBLE_ROUNDING = FLOAT32.eps
 # Masks are filled with -1e9 or below, or with a format's lowest value. A score moves that by under 2%.
 _MASK, _NEAR = -1e9, 0.98
-_ONE_ROUNDING = (Kind.ARITHMETIC, Kind.LIBRARY, Kind.KINK, Kind.JUMP, Kind.MOVE)
 
 
 class Census(NamedTuple):
@@ -47,10 +39,9 @@ class Census(NamedTuple):
         return self.nans + self.above + self.below
 
 
-class Screening(NamedTuple):
-    score: float
-    """The largest error beyond half an ULP, over the slack. At most 1 needs no further look."""
-    at: int
+class Tally(NamedTuple):
+    misrounded: int
+    """How many elements are not the exact value, rounded to nearest."""
     beyond: int
     """How many exact values are finite, but too large for the format."""
     nonzero: int
@@ -100,48 +91,17 @@ def unravel(at: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(at, shape)))
 
 
-def _terms(step: Execution) -> int:
-    """About how many terms the op's longest sum has."""
-    if not step.inputs:
-        return 1
-    if step.rule.product and not step.rule.convolution:
-        return step.inputs[-1].shape[-2] if step.inputs[-1].ndim > 1 else 1
-    if step.rule.convolution:
-        gradient, weight = step.arguments.get("grad_output"), step.arguments["weight"]
-        places = 1 if gradient is None else gradient.numel() // gradient.shape[1]
-        return int(max(places, weight.numel() // len(weight)))
-    if step.rule.reduces:
-        return step.inputs[0].numel() // step.outputs[0].numel()
-    return max((n for tensor in step.inputs for n in tensor.shape), default=1)
-
-
-def slack(step: Execution) -> tuple[float, float, float]:
-    """The error that needs no second look: absolute, as a share of the element, and as a share of its row."""
-    if step.pointwise:
-        single = step.rule.cast or step.rule.classify(step.arguments) in _ONE_ROUNDING
-        fused = not single or step.arguments.get("alpha", 1) != 1 or step.outputs[0].is_complex()
-        return 0.0, _POINTWISE_SLACK * _ROUNDOFF, _POINTWISE_SLACK * _ROUNDOFF * fused
-    share = (_SUM_SLACK + _SLACK_PER_ROOT * math.sqrt(_terms(step))) * _ROUNDOFF
-    if step.rule.softmax:
-        # Masked elements would swell a row's size. A logarithm errs by the relative error of its sum.
-        return share * step.rule.logarithmic, share, 0.0
-    return 0.0, share, share
-
-
-def screen(got: Tensor, exact: Tensor, allowed: tuple[float, float, float]) -> Screening:
+def tally(got: Tensor, exact: Tensor) -> Tally:
     """`exact` is as `values` gives it."""
     format, (itemsize, is_complex, codec, _) = format_of(got), _reading(got.dtype)
-    row = exact.shape[-1] if exact.ndim and exact.shape[-1] >= _SHORT_ROW else exact.numel()
     figures = _native.core.screen(
         arrays.borrow(got.contiguous(), itemsize, is_complex),
         codec,
         exact.contiguous().numpy(),
-        row,
         format.eps,
         format.smallest_subnormal,
         overflow_limit(format),
-        NEAR_BOTTOM + allowed[0],
-        *allowed[1:],
+        _DOUBLE_ROUNDING * (format.bits < 32),
         format.smallest_normal,
     )
-    return Screening._make(figures)
+    return Tally._make(figures)

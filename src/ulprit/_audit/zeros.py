@@ -120,7 +120,7 @@ class Zeros:
         step: Execution,
         read: list[Tensor],
         zeros: int,
-        seen: dict[int, scans.Screening],
+        seen: dict[int, scans.Tally],
     ) -> None:
         """`zeros` is how many the first output has. `seen` has the outputs that were screened."""
         output = step.outputs[0]
@@ -128,9 +128,9 @@ class Zeros:
         tail = step.rule.tail or (spreads and bool(self._tails) and any(map(self._tails.get, read)))
         if tail or step.op.written:
             self._tails.set(output, tail or None)
-        for number, screening in seen.items():
-            if number and screening.flushed and not step.outputs[number].is_complex():
-                self.remember(step.outputs[number], *self._underflow(site, step, number, screening, tail))
+        for number, tally in seen.items():
+            if number and tally.flushed and not step.outputs[number].is_complex():
+                self.remember(step.outputs[number], *self._underflow(site, step, number, tally, tail))
         if output.is_complex():
             return
         origin = mask = None
@@ -148,7 +148,7 @@ class Zeros:
             self.remember(output, origin, mask)
 
     def _underflow(
-        self, site: CallSite, step: Execution, number: int, seen: scans.Screening, tail: bool
+        self, site: CallSite, step: Execution, number: int, seen: scans.Tally, tail: bool
     ) -> tuple[Group, Tensor]:
         output, format = step.outputs[number], format_of(step.outputs[number])
         # With float32's range, a sparse tensor whose few values have decayed away is no loss.

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from ulprit._aten import sites, trace
 from ulprit._aten.sites import SourceLine
-from ulprit._drift import environment
 from ulprit._drift.tape import Tape
-from ulprit._runtime import scripts
+from ulprit._runtime import environment, scripts
 
 _COMPILED = "code under torch.compile ran eagerly, so its compiled kernels were not seen"
 _SOURCE_WIDTH = 160
@@ -93,7 +92,8 @@ def record(script: str, args: Sequence[str], limit: int) -> Taken:
         "steps": tape.count,
         "dropped": tape.dropped,
         "blind_spots": list(writer.blind_spots),
-        "environment": environment.fixed() | {name: ", ".join(v) for name, v in writer.settings.items()},
+        "environment": environment.installation(environment.FRAMEWORKS + environment.LIBRARIES)
+        | {name: ", ".join(v) for name, v in writer.settings.items()},
         "generators": {
             name: state for name, state in _host_generators().items() if state != unused.get(name)
         },

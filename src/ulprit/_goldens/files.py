@@ -11,14 +11,25 @@ from typing import Any
 import numpy as np
 
 from ulprit._errors import UsageError
-from ulprit._goldens import environment
 from ulprit._readers import safetensors_files
 from ulprit._readers.safetensors_files import Stored
 from ulprit._results.report import Report
+from ulprit._runtime import environment
 from ulprit._values.arrays import Array
 
 _KIND = "golden"
 UPDATE = "If that is intended, run pytest --ulprit-update."
+# What goldens of version 1 call these.
+_RENAMED = {
+    "flush_subnormals": "flush_denormal",
+    "cuda_matmul_precision": environment.precision_flag("cuda", convolution=False),
+    "cudnn_conv_precision": environment.precision_flag("cuda", convolution=True),
+}
+
+
+def _environment() -> dict[str, str]:
+    """Other libraries are left out: which are loaded varies with the tests, and so would the file."""
+    return environment.installation(environment.FRAMEWORKS) | environment.settings()
 
 
 def refuse_all_nan(answers: Mapping[str, Array]) -> None:
@@ -37,7 +48,7 @@ def store(path: Path, arrays: Mapping[str, object], metadata: Mapping[str, Any])
     path = Path(os.path.realpath(path))
     fresh = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        described = {**metadata, "environment": environment.describe()}
+        described = {**metadata, "environment": _environment()}
         safetensors_files.write(fresh, arrays, kind=_KIND, metadata=described)
         if path.is_file() and filecmp.cmp(path, fresh, shallow=False):
             return False
@@ -64,7 +75,10 @@ def annotated(report: Report, path: Path, stored: Stored) -> Report:
     """A failure says where its golden is, and what has changed around the code since it was written."""
     if report.ok:
         return report
-    changes = environment.changes(stored.metadata["environment"], environment.describe())
+    before = {_RENAMED.get(key, key): value for key, value in stored.metadata["environment"].items()}
+    if "system" in before:
+        before["platform"] = f"{before['system']} {before.get('machine')}"
+    changes = environment.changes(before, _environment())
     since = f"Since it was written, {', '.join(changes)}." if changes else "The environment is as it was."
     notes = (
         f"The golden is {path}. {since}",

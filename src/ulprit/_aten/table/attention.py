@@ -9,7 +9,7 @@ from ulprit._aten.rules import Arguments, Axes, Rule
 from ulprit._aten.table.softmaxes import shifted
 
 
-def _attention_scores(a: Arguments) -> tuple[Tensor, Tensor, Tensor, float]:
+def attention_scores(a: Arguments) -> tuple[Tensor, Tensor, Tensor, float]:
     """The masked scores, the keys and values for every query head, and the scale."""
     query, groups = a["query"], a["query"].shape[-3] // a["key"].shape[-3]
     key, value = (
@@ -25,7 +25,7 @@ def _attention_scores(a: Arguments) -> tuple[Tensor, Tensor, Tensor, float]:
 
 
 def _attention(a: Arguments) -> tuple[Tensor, Tensor]:
-    scores, _, value, _ = _attention_scores(a)
+    scores, _, value, _ = attention_scores(a)
     empty = (scores == -math.inf).all(-1, keepdim=True)
     weights, top = shifted(scores, -1)
     total = weights.sum(-1, keepdim=True)
@@ -33,7 +33,7 @@ def _attention(a: Arguments) -> tuple[Tensor, Tensor]:
 
 
 def _attention_backward(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
-    scores, key, value, scale = _attention_scores(a)
+    scores, key, value, scale = attention_scores(a)
     weights = (scores - a["logsumexp"][..., None]).exp()
     grad = a["grad_out"]
     grad_scores = weights * (grad @ value.mT - (grad * a["out"]).sum(-1, keepdim=True))
@@ -67,6 +67,8 @@ RULES = [
         formula=_attention,
         axes=_by_batch_and_head,
         absorbs=True,
+        attention=True,
+        rough_statistics=True,
     ),
     Rule(
         "_scaled_dot_product_flash_attention_for_cpu_backward",

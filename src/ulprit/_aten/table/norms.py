@@ -78,7 +78,7 @@ RULES = [
     Rule("linalg_vector_norm", formula=_vector_norm, reduces=True),
     Rule("norm", reduces=True),
     Rule("_pdist_backward _cdist_backward", no_truth=_largest_distance),
-    Rule("native_layer_norm", axes=_by_row),
+    Rule("native_layer_norm", axes=_by_row, layer_norm=True),
     Rule(
         "native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
         formula=functools.partial(_batch_norm, True),

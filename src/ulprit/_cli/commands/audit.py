@@ -17,7 +17,7 @@ from ulprit._errors import UsageError
 from ulprit._results.verdict import EXIT_STATUS
 
 if TYPE_CHECKING:
-    from ulprit._audit.results import Result
+    from ulprit._audit.results import AuditResult
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +54,7 @@ def _split(options: argparse.Namespace) -> list[str]:
     return [words[0], *parser.parse_known_args(words[1:end], options)[1], *words[end + 1 :]]
 
 
-def _write_page(result: "Result", path: Path) -> None:
+def _write_page(result: "AuditResult", path: Path) -> None:
     from ulprit import _html
     from ulprit._audit.results import HEADROOM_HEADER, headroom_cells
 
@@ -91,7 +91,7 @@ def run(options: argparse.Namespace) -> int:
     if importlib.util.find_spec("torch") is None:
         raise UsageError("An audit needs PyTorch: install ulprit with its [torch] extra.")
     from ulprit import _audit
-    from ulprit._audit.results import Script
+    from ulprit._audit.results import ScriptEnd
 
     with targets.printing_to_stderr() if options.json else contextlib.nullcontext():
         audit = _audit.audit(
@@ -105,10 +105,10 @@ def run(options: argparse.Namespace) -> int:
             outcome = scripts.run(script, args, audit)
             outcome.print_error()
             raised = traceback.format_exception_only(outcome.error) if outcome.error is not None else []
-            ended = Script(status=outcome.status, error="".join(raised).strip() or None)
+            ended = ScriptEnd(status=outcome.status, error="".join(raised).strip() or None)
         except KeyboardInterrupt:
             # Stopping a long run by hand should not lose what it found.
-            ended = Script(status=128 + signal.SIGINT, error="KeyboardInterrupt")
+            ended = ScriptEnd(status=128 + signal.SIGINT, error="KeyboardInterrupt")
     result = audit._result(ended)
     output.show(result, options.json)
     if page:
