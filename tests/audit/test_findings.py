@@ -37,13 +37,28 @@ def test_embedding_backward_is_named_at_its_forward_line():
         rows = functional.embedding(torch.zeros(4096, dtype=torch.long), weight)  # look up
         rows.sum().backward()
     assert weight.grad[0, 0] == 256
-    assert brief(audit) == [("narrow-accumulator", "embedding_dense_backward", line("look up"))]
     (finding,) = audit.findings
+    assert (finding.op, finding.location) == ("embedding_dense_backward", line("look up"))
     assert finding.backward and (finding.example.got, finding.example.exact, finding.elements) == (
         256,
         4096,
         8,
     )
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [
+        0.25,
+        pytest.param(0, marks=pytest.mark.xfail(reason="the diagnosis fits a factor to one distinct value")),
+    ],
+)
+def test_embedding_backward_is_a_narrow_accumulator(spread):
+    rows = functional.embedding(
+        torch.zeros(4096, dtype=torch.long), randn(10, 8, dtype=BFLOAT).requires_grad_()
+    )
+    (finding,) = audited(rows.backward, 1 + spread * randn(4096, 8, dtype=BFLOAT)).findings
+    assert finding.cause == "narrow-accumulator" and "table in float32" in finding.fix
 
 
 @both_modes
@@ -269,6 +284,7 @@ def test_faulty_kernels(op, kernel, call):
     assert [f.op for f in audit.findings] == [op._opname] and cheap.ok
 
 
+@pytest.mark.slow
 def test_one_wrong_element_of_a_large_product_is_located():
     a, b = randn(1100, 16), randn(16, 1300, seed=1)
     with Faulty(aten.mm.default, _one_wrong):
@@ -283,7 +299,8 @@ def test_a_contract_widens_the_budget():
 
     x = randn(24, 40)
     with Faulty(aten.mm.default, tf32):
-        assert audited(torch.mm, x, x.T).verdict == "bug"
+        (finding,) = audited(torch.mm, x, x.T).findings
+        assert "torch.backends.mkldnn.matmul.fp32_precision" in finding.fix and "tf32=True" in finding.fix
         assert audited(torch.mm, x, x.T, contract=ulprit.Contract(tf32=True)).ok
 
 

@@ -176,6 +176,7 @@ def test_subclasses_meta_tensors_and_vmap():
     assert audited(lambda: (big.to("meta").square(), big.sqrt())).ok
 
 
+@pytest.mark.slow
 def test_compiled_code_is_audited_and_compiles_afterwards():
     graphs = []
     compiled = torch.compile(lambda x: x * x, backend=lambda graph, _: graphs.append(graph) or graph)
@@ -223,6 +224,7 @@ def script(tmp_path, monkeypatch):
     return write
 
 
+@pytest.mark.slow
 def test_the_command_in_its_own_process(script):
     command = [
         sys.executable,

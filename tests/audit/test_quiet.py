@@ -132,6 +132,7 @@ def same_bits(first, second):
     ("dtype", "options"),
     [(torch.float32, {}), (torch.float32, {"ranges_only": True}), (torch.bfloat16, {"every": 2})],
 )
+@pytest.mark.slow
 def test_training_keeps_its_bits_and_its_random_stream(dtype, options):
     plain = train(dtype)
     with ulprit.audit(**options) as audit:
@@ -171,6 +172,7 @@ def test_no_tensor_or_module_is_kept_alive():
     assert audit.findings
 
 
+@pytest.mark.slow
 def test_memory_stays_flat():
     def steps(count):
         for _ in range(count):
