@@ -11,11 +11,12 @@ from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments
 from ulprit._budget.allowance import Allowance, Floats
 from ulprit._budget.estimate import flat
-from ulprit._budget.resemblance import sampled
+from ulprit._budget.resemblance import BINS, sampled
 from ulprit._error_model.program import Program
 from ulprit._error_model.simulation import Simulation
 from ulprit._errors import UnfollowableError
 from ulprit._tape.nodes import Node, Ref
+from ulprit.formats import Format
 
 Change = Callable[[Node, Arguments], list[Tensor]]
 # Small enough for a linear response, and 2^32 times float64's rounding.
@@ -24,8 +25,8 @@ _NUDGE = 2.0**-20
 _FLIP = 2.0**12
 # Each pattern costs a replay.
 _MOST = 8
-# The argument's range is cut into this many bins, and must have this many values for each.
-_BINS, _VALUES_PER_BIN = 48, 2
+# With fewer values for each bin, its halves would hold the same few errors.
+_VALUES_PER_BIN = 2
 _MOST_ARGUMENTS = 3
 # Every bounded function has levelled off by here, and an exponential has vanished.
 _FLAT_BEYOND = 6.0
@@ -104,10 +105,14 @@ class Patterns:
         response = self._response(products) if products else None
         return response or [np.zeros_like(truth) for truth in self._truths]
 
-    def bins(self) -> list[NDArray[np.uint8]]:
+    def bins(self, working: Format) -> list[NDArray[np.uint8]]:
         """The elements of each output, sorted by the arguments of the elementwise functions of its shape."""
         shapes = [tuple(truth.shape) for truth in self._program.truth]
-        functions = [n for n in self._program.nodes if n.kind is Kind.LIBRARY and not n.rule.scales]
+        functions = [
+            n for n in self._program.nodes if n.kind is Kind.LIBRARY and (n.rule.bounded or n.rule.sensitive)
+        ]
+        # In float32, a smooth error of a few roundings is what any polynomial has.
+        functions *= working.bits < 32
         functions = [n for n in functions if n.inputs and n.inputs[0].shape in shapes][-_MOST_ARGUMENTS:]
         found: list[list[NDArray[np.uint8]]] = [[] for _ in shapes]
 
@@ -129,6 +134,8 @@ class Patterns:
 def _binned(x: Floats, bounded: bool) -> list[NDArray[np.uint8]]:
     x = np.nan_to_num(x, posinf=0, neginf=0)
     x = x.clip(-_FLAT_BEYOND, _FLAT_BEYOND) if bounded else x
-    if len(np.unique(x)) < _BINS * _VALUES_PER_BIN:
+    values, ranks = np.unique(x, return_inverse=True)
+    if len(values) < BINS * _VALUES_PER_BIN:
         return []
-    return [np.digitize(x, np.linspace(x.min(), x.max(), _BINS + 1)[1:-1]).astype(np.uint8)]
+    bins = np.digitize(x, np.linspace(x.min(), x.max(), BINS + 1)[1:-1])
+    return [(2 * bins + ranks % 2).astype(np.uint8)]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit._budget.allowance import BIAS, DEVIATIONS, Allowance, Floats
+from ulprit._budget.allowance import BIAS, Allowance, Floats
 from ulprit._budget.stages import Measured, measured
 from ulprit._values.arrays import Array
 
@@ -33,6 +33,9 @@ _PROVEN = 5.0
 SUSPICIOUS = 3.5
 # Errors in standard errors of the first level are cut off here, so that no few elements decide.
 _FIRST_CLIP = 16.0
+# A function's argument is cut into this many bins, each with two halves of at least so many elements. A
+# smooth error is over one standard error in several of them.
+BINS, _IN_A_HALF, _SMOOTH_BINS = 48, 4, 3
 # An element is held against at least this many peers, which are within this factor as sensitive as it is.
 _PEERS, _AS_SENSITIVE = 128, 2.0
 # Among honest errors, over 15% are an eighth of the largest. Of a confined error's peers, under 1% are.
@@ -99,7 +102,7 @@ class WorkingBudget:
     drift: Floats
     """and the weight that tensor cores may give it in every run."""
     bins: NDArray[np.uint8]
-    """Each row sorts the elements by the argument of an elementwise function."""
+    """Each row sorts the elements by an elementwise function's argument: twice the bin, plus 0 or 1."""
     steps: bool
     """Whether decisions may flip, which makes honest errors rare and large."""
     near_top: bool
@@ -144,7 +147,7 @@ class WorkingBudget:
 
     def _patterned(self, errors: Floats, unit: Floats, part: Allowance) -> Objection | None:
         units, first = in_units(errors, unit), in_units(whole_error(part), unit)
-        best = in_units(part.nearest(part.truth) - part.truth, unit)
+        best = in_units(np.nan_to_num(part.nearest(part.truth) - part.truth, posinf=0, neginf=0), unit)
         weights = np.abs(self.patterns @ units)
         allowed = self.drift + np.maximum(
             np.abs(self.patterns @ best), BIAS * (np.abs(self.patterns) @ first)
@@ -157,7 +160,9 @@ class WorkingBudget:
             for floor in (best, first)
         )
         proven = (doubts > _PROVEN) | (beside_first & (doubts > SUSPICIOUS))
-        proven |= alone & (beyond > 0) & (self.share < _BY_CHANCE) & (not self.steps)
+        # It must stand out from the last rounding, in which each element has a part of its own.
+        clear = beyond > _PROVEN * np.sqrt(np.square(self.patterns) @ np.square(best))
+        proven |= alone & clear & (self.share < _BY_CHANCE) & (not self.steps)
         if not proven.any():
             return None
         worst = int(np.argmax(np.where(proven, doubts, -math.inf)))
@@ -171,15 +176,14 @@ class WorkingBudget:
         telling = np.isfinite(self.unit) & (values != 0)
         units = in_units(errors * np.sign(part.truth), whole_error(part), _FIRST_CLIP)[telling]
         units = units - np.median(units) if len(units) else units
-        for bins in self.bins[:, telling]:
-            counts, sums = np.bincount(bins), np.bincount(bins, units)
-            explained = float((np.square(sums) / np.maximum(counts, 1)).sum())
-            rest = float(units @ units) - explained
-            # By chance, the mean of each bin explains as much as one element holds.
-            explained -= DEVIATIONS * np.count_nonzero(counts) * rest / max(len(units), 1)
-            if explained > BIAS**2 * len(units) and explained * (1 - _EXPLAINS) > _EXPLAINS * (
-                rest - len(units)
-            ):
+        for halves in self.bins[:, telling]:
+            counts, sums = (np.bincount(halves, w, 2 * BINS).reshape(BINS, 2) for w in (None, units))
+            means = np.where(counts.min(1, keepdims=True) >= _IN_A_HALF, sums / counts, 0)
+            # Chance does not move both halves of a bin one way.
+            agreed = means.prod(1)
+            explained = float(agreed @ counts.sum(1))
+            rest = float(units @ units) - explained - len(units)
+            if (agreed > 1).sum() >= _SMOOTH_BINS and explained * (1 - _EXPLAINS) > _EXPLAINS * max(rest, 0):
                 return Objection(Flaw.SMOOTH, "they are a smooth function of the inputs")
         return None
 
@@ -191,8 +195,10 @@ class WorkingBudget:
             return None
         at = slice(first.measure.worst_at, first.measure.worst_at + 1)
         worst, own_unit = first.allowance.part(at), whole_error(self.allowance.part(at))
-        sensitivity = (unit / whole_error(part)) / (own_unit / whole_error(worst))
-        peers = (sensitivity > 1 / _AS_SENSITIVE) & (sensitivity < _AS_SENSITIVE)
+        ratios = np.array([unit / own_unit, (unit / whole_error(part)) / (own_unit / whole_error(worst))])
+        peers = (np.abs(np.log(ratios)) < math.log(_AS_SENSITIVE)).all(0) & (np.abs(part.truth) > unit)
+        if (_beyond_first(errors, part) > part.sigma).mean() > _CONFINED:
+            return None
         excess = _beyond_first(errors, part)[peers] / unit[peers]
         alike = excess > _COMPARABLE * _beyond_first(values[at] - worst.truth, worst) / own_unit
         if peers.sum() < _PEERS or alike.sum() - 1 >= _CONFINED * peers.sum():

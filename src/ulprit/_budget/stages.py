@@ -10,8 +10,10 @@ from ulprit._errors import UnfollowableError
 from ulprit._values.arrays import Array
 
 T = TypeVar("T")
-# An error this many times its allowance is beyond what 16 runs can have misjudged, unless a decision flips.
+# An error this many times its allowance is beyond what an estimated rule can have misjudged.
 GROSS = 16.0
+# And this is beyond what 16 runs can have, unless a decision flips: Student's t passes 24 once in 1e13.
+_CERTAIN = 3.0
 
 
 class Measured(NamedTuple):
@@ -87,6 +89,6 @@ class AllowanceStages(Stages[Allowance]):
         for number, stage in enumerate(self):
             found = [measured(allowance, got) for allowance, got in zip(stage, gots, strict=True)]
             failed = [m.measure for m in found if not (m.admitted or m.allowance.format.name == "float64")]
-            if not failed or (number and not self._jumps and all(m.worst > GROSS for m in failed)):
+            if not failed or (number and not self._jumps and all(m.worst > _CERTAIN for m in failed)):
                 break
         return found

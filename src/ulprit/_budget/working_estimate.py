@@ -163,7 +163,7 @@ def stages(program: Program, working: Format, first: list[Allowance]) -> Iterato
         evidence = [
             _Evidence(a.truth[at], [(name, rows[i]) for name, rows in slips], drift, bins)
             for i, (a, at, drift, bins) in enumerate(
-                zip(first, places, found.of_tensor_cores(simulation), found.bins(), strict=True)
+                zip(first, places, found.of_tensor_cores(simulation), found.bins(working), strict=True)
             )
         ]
     steps, done = simulation.steps, 0

@@ -75,7 +75,9 @@ class Simulation:
     @property
     def jumps(self) -> bool:
         """Whether a small error can change a result by a whole step, or move it off a flat stretch."""
-        return self.steps or any(f.noisy and f.anchors for f in self.survey.facts.values())
+        return self.steps or any(
+            f.noisy and f.anchors and not f.node.rule.maximum for f in self.survey.facts.values()
+        )
 
     @property
     def steps(self) -> bool:

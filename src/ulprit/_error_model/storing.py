@@ -18,6 +18,8 @@ _FLOAT32, _FP8 = formats.get("float32"), formats.get("float8_e4m3fn")
 _WIDE_RANGE = {"float16": formats.get("tf32")}
 # A ring over 8 ranks rounds 7 times in a row. After this many steps of arithmetic, a value is a running one.
 _RUNNING = 8
+# A product's operand may be transformed first, to values that turn subnormal this many binades sooner.
+_SMALLER = 2
 _COPYING = (Kind.MOVE, Kind.CAST, Kind.BITS, Kind.EMPTY)
 _DECIDING = (Kind.KINK, Kind.JUMP, Kind.SELECT, Kind.ESCAPE)
 _SUMS = (Kind.SUM, Kind.MATMUL, Kind.LINEAR, Kind.FFT)
@@ -90,6 +92,7 @@ class _Planner:
         self._working, self._stated = working, stated
         # Only inputs and the operands of matrix products are held to the working dtype's range.
         self._precision = _WIDE_RANGE.get(working.name, working)
+        self._transformed = replace(working, _bias=working._bias - _SMALLER)
         self._origins: dict[Slot, _Origin] = {}
         self._phases, self._computed_on = _phases(nodes), _computed_on(nodes)
         self._summed = {node.inputs[0].slot for node in nodes if node.kind is Kind.SUM}
@@ -125,13 +128,19 @@ class _Planner:
         if origin.given and origin.narrow and origin.given.bits >= 16:
             # The shift of a softmax is exact, and the difference is what gets stored.
             shifts = node.rule.subtracts and origins[-1].maximum
-            return None if shifts or self._is_all(node, origins) else working
+            return (
+                None
+                if shifts or self._is_all(node, origins)
+                else self._transformed
+                if node.rule.product
+                else working
+            )
         if node.rule.product and origin.exponential and any(other.fp8 for other in origins):
             return _FP8
         if not _multiplies(node) or origin.stored or ref.format.precision <= working.precision:
             return None
         if node.rule.product:
-            return working
+            return self._transformed
         carries = (
             any(other.steps > _RUNNING for other in origins) and node.outputs[0].slot not in self._summed
         )

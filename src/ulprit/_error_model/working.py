@@ -25,6 +25,9 @@ _ONE_TILE = 128
 _SMALL_TILES, _LARGE_TILES = 1.7, 16.0
 # Winograd's and the FFT's tiles spread the rounding of a large value over this many places on each side.
 _REACH = 2
+# Three TF32 products stand for one in float32 to within so many roundoffs, of which some shrink every term.
+# Three of bfloat16 are 20 times as far off, and fail.
+_SPLIT, _SPLIT_SHARED = 3.0, 1.0
 # A chunked scan takes a decay from two cumulated logarithms, which over 64 steps average 32 times one of
 # them.
 _CHUNK = 32
@@ -77,6 +80,13 @@ class WorkingPrecision:
         if not (storing.partial_sums and own and all(spread.terms for spread in own)):
             return own
         spreads = [widened(spread, self._partial_sums(node, spread.terms)) for spread in own if spread.terms]
+        if node.rule.product and self.format.bits == 32:
+            roundoff = self.format.unit_roundoff
+            spreads = [
+                widened(spread, spread.terms.norm * (_SPLIT * roundoff), r.abs() * (_SPLIT_SHARED * roundoff))
+                for spread, r in zip(spreads, results, strict=True)
+                if spread.terms
+            ]
         if regrouped is not None:
             spreads[0] = widened(spreads[0], regrouped * (ONE_ROUNDING * self.format.unit_roundoff))
         if shift is not None and shift.numel() == result.numel():

@@ -1,0 +1,258 @@
+"""The second level: what it admits, and each way in which errors fail to look like rounding."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ulprit
+from ulprit import Contract
+from ulprit._budget import storage
+
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+STRICT = Contract(strict=True)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def randn(*shape, dtype=F16):
+    return torch.randn(shape).to(dtype)
+
+
+def check(kernel, reference, *args, **options):
+    return ulprit.check(kernel, reference, args, raise_exception=False, diagnose=False, **options)
+
+
+def product(a, b):
+    return (a.float() @ b.float()).to(a.dtype)
+
+
+def partials(a, b, count):
+    return [product(*pair) for pair in zip(a.chunk(count, 1), b.chunk(count), strict=True)]
+
+
+def split_k(a, b):
+    return torch.stack(partials(a, b, 4)).float().sum(0).to(a.dtype)
+
+
+def matrices(dtype=F16, k=2048):
+    return randn(16, k, dtype=dtype), randn(k, 64, dtype=dtype)
+
+
+def test_a_pass_says_its_level():
+    args = matrices()
+    plain, split = (check(kernel, product, *args) for kernel in (product, split_k))
+    assert (plain.level, plain.outputs[0].level) == ("as-written", "as-written")
+    assert (split.level, split.to_dict()["level"]) == ("working-precision", "working-precision")
+    assert "working precision" in split.summary and "times the budget of the reference as written" in str(
+        split
+    )
+    strict = check(split_k, product, *args, contract=STRICT)
+    assert (strict.verdict, strict.level, strict.outputs[0].level) == ("bug", None, None)
+
+
+def test_a_report_has_the_loosest_level_of_its_outputs():
+    report = check(
+        lambda a, b: (product(a, b), split_k(a, b)), lambda a, b: (product(a, b),) * 2, *matrices()
+    )
+    assert [output.level for output in report.outputs] == ["as-written", "working-precision"]
+    assert report.level == "working-precision"
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_errors_must_not_grow_with_the_length_of_a_sum(dtype):
+    args = matrices(dtype)
+    judge = ulprit.budget(product, args).judge
+    assert judge(sum(partials(*args, 4))).level == "working-precision"
+    report = judge(sum(partials(*args, 32)))
+    assert report.verdict == "bug" and "times as large" in str(report)
+
+
+@pytest.mark.parametrize("factor", [0.9995, 1.0005])
+def test_errors_must_not_be_biased(factor):
+    a, b = matrices()
+    report = ulprit.budget(product, (a, b)).judge((split_k(a, b).float() * factor).half())
+    assert report.verdict == "bug" and "they go with" in str(report)
+
+
+def test_errors_must_not_be_confined():
+    a, b = matrices(BF16, 1024)
+    output = product(a, b)
+    row, column = divmod(int((output.float().abs() - 24).abs().argmin()), 64)
+    output[row, column] += 0.5
+    report = ulprit.budget(product, (a, b)).judge(output)
+    assert report.verdict == "bug" and "confined" in str(report)
+
+
+def gelu(x):
+    return F.gelu(x.float()).to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_errors_must_not_be_smooth(dtype):
+    x = randn(64, 512, dtype=dtype)
+    judge = ulprit.budget(gelu, (x,)).judge
+    assert judge(x * 0.5 * (1 + torch.erf(x * 0.5**0.5))).level == "working-precision"
+    assert judge(F.gelu(x.float(), approximate="tanh").to(dtype)).verdict == "bug"
+
+
+def test_errors_must_not_be_amplified_beyond_the_conditioning():
+    x = (torch.rand(4096) * 0.01).half()
+    assert check(lambda x: (1 + x).log(), lambda x: (1 + x.float()).log().half(), x).verdict == "bug"
+    rows = randn(16, 256) + 30
+
+    def one_pass(x):
+        return (x * x).mean(-1) - x.mean(-1) ** 2
+
+    assert check(one_pass, lambda x: x.float().var(-1, correction=0).half(), rows).verdict == "bug"
+
+
+def test_positions_stay_wide():
+    def turn(x, frequencies, held=F32):
+        angles = (torch.arange(len(x))[:, None] * frequencies).to(held).float()
+        return (x * angles.cos()).to(x.dtype)
+
+    args = randn(256, 16, dtype=BF16), 100.0 ** -torch.linspace(0, 1, 16)
+    assert check(lambda *args: turn(*args, held=BF16), turn, *args).verdict == "bug"
+
+
+def scan(q, k, v, log_decay, state_dtype=F32):
+    state, rows = torch.zeros(q.shape[1], v.shape[1]), []
+    for t in range(len(q)):
+        state = (state * log_decay[t].exp() + k[t].float()[:, None] * v[t].float()).to(state_dtype).float()
+        rows.append((q[t].float()[:, None] * state).sum(0))
+    return torch.stack(rows).to(q.dtype)
+
+
+def chunked(q, k, v, log_decay):
+    total = log_decay.cumsum(0)
+    weights = q.float() @ k.float().T * (total[:, None] - total).tril().exp().tril()
+    return (weights.to(q.dtype).float() @ v.float()).to(q.dtype)
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_a_scan_may_be_chunked(dtype):
+    args = (*(randn(48, 16, dtype=dtype) for _ in range(3)), F.logsigmoid(torch.randn(48)))
+    assert (report := check(chunked, scan, *args)).ok, report
+
+
+def test_a_long_memory_may_not_be_kept_narrow():
+    args = (*(randn(160, 8) for _ in range(3)), torch.full((160,), -1e-3))
+    assert check(lambda *args: scan(*args, F16), scan, *args).verdict == "bug"
+
+
+def test_softmax_backward_may_take_its_row_sums_from_the_stored_output():
+    def gradient(p, v, do, from_output=False):
+        dp = do.float() @ v.float().T
+        rows = (p @ v.float()).to(v.dtype) * do.float() if from_output else p * dp
+        return (p * (dp - rows.sum(-1, keepdim=True))).to(v.dtype)
+
+    args = (torch.randn(32, 32) * 8).softmax(-1), randn(32, 64, dtype=BF16) + 4, randn(32, 64, dtype=BF16)
+    assert check(lambda *args: gradient(*args, True), gradient, *args).level == "working-precision"
+
+
+def test_a_float64_reference_does_not_ask_for_float64_intermediates():
+    def update(m, g):
+        return 0.9 * m + (1 - 0.9) * g * g
+
+    args = randn(1024, dtype=F32), randn(1024, dtype=F32)
+    assert (
+        check(update, lambda m, g: update(m.double(), g.double()).float(), *args).level == "working-precision"
+    )
+
+
+def test_a_narrower_port_is_stated():
+    def layer(x, w):
+        return F.silu(x @ w)
+
+    def port(x, w):
+        return layer(x.half(), w.half()).float()
+
+    args = matrices(F32, 256)
+    assert check(port, layer, *args).verdict == "bug"
+    assert check(port, layer, *args, contract=Contract(working_dtype=F16)).level == "working-precision"
+    coarser = check(
+        lambda x, w: layer(x.bfloat16(), w.bfloat16()).float(),
+        layer,
+        *args,
+        contract=Contract(working_dtype=F16),
+    )
+    assert coarser.verdict == "bug"
+
+
+def test_softmax_weights_may_be_fp8_where_the_inputs_are():
+    def attend(q, k, v, held=F32):
+        scores = q.float() @ k.float().T / 6
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        return (weights.to(held).float() @ v.float() / weights.sum(-1, keepdim=True)).bfloat16()
+
+    def kernel(*args):
+        return attend(*args, torch.float8_e4m3fn)
+
+    args = [randn(64, 32, dtype=torch.float8_e4m3fn) for _ in range(3)]
+    assert check(kernel, attend, *args).level == "working-precision"
+    assert check(kernel, attend, *(x.bfloat16() for x in args)).verdict == "bug"
+
+
+def test_a_partial_sum_may_overflow_only_near_the_top_of_the_range():
+    x = torch.tensor([[3.0, 3.0, -3.0, -1.0], [1.0, -1.0, 2.0, 1.0]]).mul(15000).half()
+    assert check(lambda x: sum(x.unbind(-1)), lambda x: x.float().sum(-1).half(), x).verdict == "inconclusive"
+    squares = check(
+        lambda x: (x * x).float().mean(-1).sqrt().half(), lambda x: x.float().norm(dim=-1).half() / 2, x / 100
+    )
+    assert squares.verdict == "bug"
+
+
+def test_float32_subnormals_may_be_flushed():
+    def kernel(x, y):
+        return torch.where(x.abs() < 2.0**-126, 0, x) * y + x
+
+    args = torch.rand(256) * 2.0 ** torch.linspace(-135, -110, 256), torch.full((256,), 2.0**100)
+    assert check(kernel, lambda x, y: x * y + x, *args).level == "working-precision"
+
+
+def test_a_stored_budget_has_both_levels():
+    args = matrices()
+    live = ulprit.budget(product, args)
+    stored = ulprit.Budget(storage.restore(*storage.export(live._oracle)))
+    outputs = product(*args), split_k(*args), sum(partials(*args, 64)), split_k(*args) * 1.002
+    assert [stored.judge(output).level for output in outputs] == [
+        "as-written",
+        "working-precision",
+        None,
+        None,
+    ]
+
+
+def in_lanes(terms, lanes):
+    sums = np.cumsum(terms.numpy().reshape(len(terms), -1, lanes, terms.shape[-1]), axis=1, dtype=np.float32)
+    return torch.from_numpy(sums[:, -1].sum(1, dtype=np.float32))
+
+
+def softmax_gradient():
+    p = (torch.randn(4, 50176) * 2).softmax(-1) * 1e-3
+    p[:, 11], p[:, 262] = 1 - 1e-3, -1
+    return (p * 128).half(), (torch.randn(50176, 8) * 0.02 + 0.3).half()
+
+
+def alternating(period):
+    signs = (-1.0) ** (torch.arange(8192) // period)
+    return (torch.rand(4, 8192) + 1) * signs, torch.rand(8192, 8) + 1
+
+
+@pytest.mark.parametrize("lanes", [1, 4, 8, 16, 64])
+@pytest.mark.parametrize("data", [softmax_gradient, lambda: alternating(1), lambda: alternating(4)])
+def test_float32_lanes_are_honest_on_any_data(data, lanes):
+    a, b = (x.float() for x in data())
+    terms = a[:, :, None] * b
+    for reference, args, output in (
+        (torch.mm, (a, b), in_lanes(terms, lanes)),
+        (torch.mm, (b.T, a.T), in_lanes(terms, lanes).T),
+        (lambda x: x.sum(1), (terms,), in_lanes(terms, lanes)),
+    ):
+        assert (report := ulprit.budget(reference, args, contract=STRICT).judge(output)).verdict != "bug", (
+            report
+        )
