@@ -1,57 +1,78 @@
-"""Runs a kernel on copies of an oracle's arguments."""
+"""Runs a kernel on copies of an oracle's arguments, and distrusts what it does to memory."""
 
-import contextlib
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from ulprit._budget import memory_faults
 from ulprit._budget.derivation import program_of
 from ulprit._budget.judging import Judgement, judge
 from ulprit._budget.oracle import Oracle
-from ulprit._runtime.seeding import keeping_random_state
-from ulprit._values import arrays, trees
+from ulprit._calling.invocation import call_kernel as call_kernel
+from ulprit._calling.poison import Poison
+from ulprit._errors import DeviceDiedError
+from ulprit._results.report import Report
+from ulprit._results.verdict import Verdict
+from ulprit._values import arrays
 from ulprit._values.arrays import same_bits
-from ulprit._values.calls import Call, arrays_of
+from ulprit._values.calls import arrays_of
 from ulprit._values.copies import Inputs
 
-
-@contextlib.contextmanager
-def _keeping_buffers(values: list[Any]) -> Iterator[None]:
-    """A module in training mode updates its running statistics, which are the caller's."""
-    buffers = [
-        (b, b.clone()) for value in values if isinstance(value, torch.nn.Module) for b in value.buffers()
-    ]
-    try:
-        yield
-    finally:
-        for buffer, before in buffers:
-            if not same_bits(buffer, before):
-                buffer.data.copy_(before)
+# PyTorch gives this error no type of its own.
+_FIXED_SIZE = "not resizable"
 
 
-def call_kernel(kernel: Callable[..., Any], call: Call) -> Any:
-    owner = inspect.unwrap(kernel)
-    values = [getattr(owner, "__self__", owner), *(value for _, value in trees.leaves(call))]
-    with keeping_random_state(values), _keeping_buffers(values):
-        return kernel(*call[0], **call[1])
-
-
-def run_kernel(
-    kernel: Callable[..., Any], oracle: Oracle, pictures: bool = True, inputs: Inputs | None = None
+def _run_once(
+    kernel: Callable[..., Any], oracle: Oracle, inputs: Inputs, poison: Poison, pictures: bool
 ) -> Judgement:
-    """`inputs` are for an oracle that was read from a file, which has none of its own."""
-    if inputs is None:
-        program = program_of(oracle)
-        assert program is not None
-        inputs = program.inputs
-    call = inputs.for_kernel()
-    output, after = call_kernel(kernel, call), arrays_of(call)
+    guarded = inputs.guarded()
+    try:
+        output = call_kernel(kernel, guarded.call, poison)
+    except RuntimeError as error:
+        if _FIXED_SIZE not in str(error):
+            raise
+        # The kernel grows an argument, which cannot be done between guard bands.
+        guarded = inputs.guarded(resizable=True)
+        output = call_kernel(kernel, guarded.call, poison)
+    after = arrays_of(guarded.call)
     changed = {
         name: not same_bits(after[name], before)
         for name, before in arrays_of(inputs.call).items()
         # A JAX array cannot be changed, but may have been donated.
         if name in after and not arrays.is_jax(before)
     }
-    return judge(oracle, output, after, changed, pictures)
+    judgement = judge(oracle, output, after, changed, pictures)
+    return memory_faults.with_stray_writes(judgement, guarded.stray_writes(), after, oracle.conventions)
+
+
+def run_kernel(
+    kernel: Callable[..., Any], oracle: Oracle, pictures: bool = True, inputs: Inputs | None = None
+) -> Judgement:
+    """`inputs` are for an oracle that was read from a file, which has none of its own.
+
+    The kernel is called again if only that can tell whether it left memory unwritten. Raises what its first
+    call raises, or `DeviceDiedError`.
+    """
+    if inputs is None:
+        program = program_of(oracle)
+        assert program is not None
+        inputs = program.inputs
+
+    def again(zeros: bool) -> Judgement | None:
+        try:
+            return _run_once(kernel, oracle, inputs, Poison(zeros), pictures)
+        except DeviceDiedError:
+            raise
+        except Exception:
+            return None
+
+    poison = Poison()
+    judgement = _run_once(kernel, oracle, inputs, poison, pictures)
+    return memory_faults.with_unwritten(judgement, poison.dtypes, again)
+
+
+def report_of_death(error: DeviceDiedError) -> Report:
+    notes = (
+        "Look for an access outside a tensor; on CUDA, compute-sanitizer finds its line.",
+        "Nothing more can run on this device until the process starts again.",
+    )
+    return Report(verdict=Verdict.BUG, summary=str(error), notes=notes)

@@ -9,11 +9,11 @@ from ulprit._budget import Budget, conventions
 from ulprit._budget.conventions import Conventions
 from ulprit._budget.derivation import derive
 from ulprit._budget.oracle import Oracle
-from ulprit._budget.running import run_kernel
+from ulprit._budget.running import report_of_death, run_kernel
 from ulprit._check.gradients import with_gradients
 from ulprit._contract import Contract
 from ulprit._error_model.program import Program
-from ulprit._errors import UsageError
+from ulprit._errors import DeviceDiedError, UsageError
 from ulprit._results.report import Report, deliver
 from ulprit._values.calls import Call, as_call
 from ulprit._values.copies import Inputs
@@ -75,7 +75,10 @@ class Standard:
     def check(self, kernel: Function, oracle: Oracle, diagnose: bool = True) -> Report:
         """Run the kernel on copies of the oracle's arguments, and judge it. Raises for no verdict."""
         function = self.judged_form(kernel)
-        judgement = run_kernel(function, oracle)
+        try:
+            judgement = run_kernel(function, oracle)
+        except DeviceDiedError as error:
+            return report_of_death(error)
         return _diagnosis.diagnosed(function, oracle, judgement) if diagnose else judgement.report
 
 

@@ -28,7 +28,7 @@ from ulprit._tape.record import Recorder
 from ulprit._tape.storages import raw
 from ulprit._values import arrays, trees
 from ulprit._values.calls import Call, arrays_of
-from ulprit._values.copies import Inputs
+from ulprit._values.copies import Inputs, WholeStorageError
 from ulprit.formats import Format
 
 
@@ -139,6 +139,8 @@ class Program:
         loaded = "torch._dynamo" in sys.modules
         try:
             return self._record(Recorder())
+        except WholeStorageError:
+            self.inputs.take_whole_storages()
         except Exception:
             if loaded or "torch._dynamo" not in sys.modules:
                 raise
@@ -148,7 +150,7 @@ class Program:
     def _record(self, recorder: Recorder) -> _Recording:
         with torch.inference_mode(self._modes[1]), torch.set_grad_enabled(self._modes[0]):
             args, kwargs = call = self.inputs.for_reference()
-            tensors, originals, storages = arrays_of(call), arrays_of(self.inputs.call), recorder.storages
+            tensors, originals, storages = arrays_of(call), arrays_of(self.inputs.compact), recorder.storages
             arguments = {}
             with recorder.noting_obstacles():
                 for name, tensor in tensors.items():
@@ -163,7 +165,8 @@ class Program:
                 on_device = any(not tensor.is_cpu for tensor in tensors.values())
                 with keeping_random_state(values), recorder.recording(on_device):
                     before = _host_random_state()
-                    output = self._call_reference(args, kwargs)
+                    with self.inputs.watching_addresses(call):
+                        output = self._call_reference(args, kwargs)
                     drew = _host_random_state() != before
                 results = [
                     _result(recorder, arguments, trees.label("output", path), path, value)

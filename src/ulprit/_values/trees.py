@@ -1,7 +1,7 @@
 """The one walker of nested arguments and outputs.
 
-It opens sequences, mappings, dataclasses, the nodes that PyTorch's and JAX's pytrees register, and plain
-objects.
+It opens sequences, mappings, dataclasses, the nodes that PyTorch's and JAX's pytrees register, tensor
+subclasses that are made of other tensors, and plain objects.
 """
 
 import copy
@@ -93,10 +93,25 @@ def _plain_object(value: Any) -> Container | None:
     return _record(value, names) if names else None
 
 
+def _tensor_parts(tensor: Any) -> Container:
+    """A subclass such as torchao's is made of plain tensors, which it gives by name."""
+    names, context = tensor.__tensor_flatten__()
+
+    def rebuild(parts: dict[Any, Any]) -> Any:
+        made = type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+        own = {key: value for key, value in vars(tensor).items() if key not in vars(made)}
+        vars(made).update(own)
+        return made.requires_grad_(tensor.requires_grad) if made.is_leaf else made
+
+    return Container(Form.RECORD, {name: getattr(tensor, name) for name in names}, rebuild)
+
+
 def opened(value: Any, objects: bool = True) -> Container | None:
     """None for a leaf. Without `objects`, only tuples, lists, mappings and dataclasses are opened."""
     if isinstance(value, (tuple, list)):
         return Container(Form.SEQUENCE, dict(enumerate(value)), functools.partial(_sequence_like, value))
+    if objects and arrays.is_torch(value) and hasattr(value, "__tensor_flatten__") and not value.is_nested:
+        return _tensor_parts(value)
     if isinstance(value, _ATOMS) or arrays.is_array(value):
         return None
     if isinstance(value, Mapping):
