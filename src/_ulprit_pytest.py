@@ -19,6 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="Compare providers with native under fixed tolerances.",
     )
     add("--ulprit-seed", type=int, default=0, metavar="N", help="The seed of every op's inputs (default: 0).")
+    add("--ulprit-device", metavar="DEVICE", help="The default device of input generators, such as cuda.")
     add("--ulprit-isolate", action="store_true", help="Run op tests in a worker process, with a time limit.")
     add(
         "--ulprit-timeout",

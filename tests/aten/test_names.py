@@ -15,7 +15,10 @@ OPS = {ops.base_name(s.name.removeprefix("aten::")) for s in SCHEMAS}
 ARGUMENTS = {a.name for s in SCHEMAS for a in s.arguments}
 RULED = {rule.name for rule in ops.TABLE}
 ALLOWED = {
-    "_tape/exits.py": ("lstm tensor as_tensor", "Python functions, seen above the dispatcher"),
+    "_tape/exits.py": (
+        "lstm gru rnn_tanh rnn_relu tensor as_tensor",
+        "Python functions, seen above the dispatcher",
+    ),
     "_drift/escapes.py": ("save", "a way out of PyTorch that is no op"),
     "_drift/runs.py": ("_local_scalar_dense", "not yet asking for Rule.known_as"),
     "_drift/walk.py": ("clone", "not yet asking for Rule.duplicates"),

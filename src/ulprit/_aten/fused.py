@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from ulprit._aten import ops
-from ulprit._aten.rules import Formula
-from ulprit._aten.schemas import Arguments, Schema, invoke, substitute
+from ulprit._aten.rules import Formula, widened
+from ulprit._aten.schemas import Arguments, Schema, each, invoke, substitute
 
 
 def states(op: Schema, arguments: Arguments) -> tuple[str, ...]:
@@ -34,6 +34,19 @@ def find(op: Schema, arguments: Arguments) -> Formula | None:
     if decomposition is None:
         return None
     return lambda arguments: invoke(_Decomposed(pure._schema, decomposition), arguments)
+
+
+def widened_arguments(op: Schema, arguments: Arguments) -> Arguments:
+    return arguments if op.rule.stored else {name: substitute(widened, v) for name, v in arguments.items()}
+
+
+def emulate(op: Schema, arguments: Arguments) -> list[Tensor]:
+    """The defined results of an op that the host has no kernel for."""
+    formula = find(op, arguments)
+    if formula is None or op.rule.result_dtype is None or op.written:
+        raise NotImplementedError(f"{op.title} runs only on a device")
+    results = list(each(Tensor, formula(widened_arguments(op, arguments))))[: op.rule.defined]
+    return [result.to(op.rule.result_dtype(arguments)) for result in results]
 
 
 class _Decomposed:

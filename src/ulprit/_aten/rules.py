@@ -85,6 +85,12 @@ class Rule:
     formula: Formula | None = None
     opens: Callable[[Arguments], bool] | None = None
     """Whether these arguments need the formula; all do by default."""
+    stored: bool = False
+    """Its formula takes the arguments in their own dtypes, and widens them itself."""
+    result_dtype: Callable[[Arguments], torch.dtype] | None = None
+    """With this, the formula also stands in for the op where the host has no kernel."""
+    device_only: str | None = None
+    """For an op that only a device has: why it cannot be followed, where no formula applies."""
     defaults: Callable[[Arguments], Arguments] | None = None
     """The defaults that depend on the dtype, spelled out so that float64 keeps them."""
     of_the_format: bool = False
@@ -219,6 +225,24 @@ class Rule:
     def classify(self, arguments: Arguments, complex_input: bool = False) -> Kind | None:
         refined = self.refine(arguments) if self.refine else None
         return refined or (self.complex_kind if complex_input else None) or self.kind
+
+
+def widened(value: Any) -> Any:
+    """A float tensor or dtype of under 32 bits as float32, and anything else as it is."""
+    dtype = value.dtype if isinstance(value, torch.Tensor) else value
+    if (
+        not isinstance(dtype, torch.dtype)
+        or not is_real(dtype)
+        or dtype.itemsize >= 4 * (1 + dtype.is_complex)
+    ):
+        return value
+    target = torch.complex64 if dtype.is_complex else torch.float32
+    return value.to(target) if isinstance(value, torch.Tensor) else target
+
+
+def is_real(dtype: torch.dtype) -> bool:
+    """Whether values of this dtype get a float64 shadow. Packed fp4 has no arithmetic, so it stays bytes."""
+    return dtype.is_complex or (dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2)
 
 
 def _exists(name: str) -> bool:

@@ -68,6 +68,8 @@ class Schema(NamedTuple):
     """It has an expansion into other ops."""
     composite: bool = False
     """It has no kernel but that expansion."""
+    on_host: bool = False
+    """The CPU has a kernel for it."""
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """By the schema's names, in its order."""
@@ -100,7 +102,8 @@ def describe(overload: Any) -> Schema:
     title = overload._opname if builtin else overload._schema.name
     # The op's own method also counts the compiler's Python kernels, which cannot be expanded.
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
-    expandable = torch._C._dispatch_has_kernel(overload.name()) and has("CompositeImplicitAutograd")
+    dispatched = torch._C._dispatch_has_kernel(overload.name())
+    expandable = dispatched and has("CompositeImplicitAutograd")
     return Schema(
         overload,
         ops.base_name(title),
@@ -115,4 +118,6 @@ def describe(overload: Any) -> Schema:
         seeded=torch.Tag.nondeterministic_seeded in tags,
         expandable=expandable,
         composite=expandable and not any(map(has, _OWN_KERNELS)),
+        on_host=not dispatched
+        or torch._C._dispatch_has_computed_kernel_for_dispatch_key(overload.name(), "CPU"),
     )

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -63,3 +63,93 @@ def without_compilation() -> SharedSetting:
     To switch it off imports the compiler, which takes seconds, so that waits until the program asks for it.
     """
     return _EAGER if any(name in sys.modules for name in _COMPILERS) else _EAGER_ONCE_ASKED
+
+
+def _without(*switches: tuple[Any, str]) -> SharedSetting:
+    """Turns off those of these attributes that are on."""
+
+    @contextlib.contextmanager
+    def apply() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for owner, name in switches:
+                if getattr(owner, name):
+                    setattr(owner, name, False)
+                    stack.callback(setattr, owner, name, True)
+            yield
+
+    return SharedSetting(apply)
+
+
+@contextlib.contextmanager
+def _true_float32(
+    keys: Sequence[tuple[str, str]], older: tuple[Any, Any, Any] | None = None
+) -> Iterator[None]:
+    """PyTorch has two sets of switches, and may raise where they disagree.
+
+    `keys` name those of the newer set. `older` has the getter, setter and full-precision value of the other.
+    """
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+
+    def put_back(key: tuple[str, str], value: str) -> None:
+        # A value that was inherited from a wider switch is to be inherited again.
+        write(*key, "none")
+        if read(*key) != value:
+            write(*key, value)
+
+    before = {key: read(*key) for key in keys}
+    with contextlib.ExitStack() as stack:
+        if not _NARROW.isdisjoint(before.values()):
+            for key, value in before.items():
+                stack.callback(put_back, key, value)
+            # The getter raises if the program has used the newer set, which then rules alone.
+            with contextlib.suppress(RuntimeError):
+                if older is not None and (stated := older[0]()) != older[2]:
+                    older[1](older[2])
+                    stack.callback(older[1], stated)
+            for key in keys:
+                if read(*key) in _NARROW:
+                    write(*key, "ieee")
+        yield
+
+
+_NARROW = frozenset({"tf32", "bf16"})
+_FLOAT32_PRODUCTS = SharedSetting(
+    lambda: _true_float32(
+        [("cuda", "matmul"), ("mkldnn", "matmul"), ("mkldnn", "conv")],
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+    )
+)
+_FLOAT32_CUDNN = SharedSetting(
+    lambda: _true_float32(
+        [("cuda", "conv"), ("cuda", "rnn")],
+        (torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32, False),
+    )
+)
+_FLOAT32_SUMS = _without(
+    (torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+    (torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+    (torch.backends.cuda.matmul, "allow_fp16_accumulation"),
+)
+WITHOUT_RNN_LIBRARIES = _without((torch.backends.mkldnn, "enabled"), (torch.backends.cudnn, "enabled"))
+"""Without oneDNN, cuDNN and MIOpen, a recurrent layer is made of ops that can be followed."""
+
+
+@contextlib.contextmanager
+def full_precision(on_device: bool, convolution: bool) -> Iterator[None]:
+    """Turns off TF32, and sums in 16 bits. It is meant for one op, so that little else can notice."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_FLOAT32_PRODUCTS)
+        if on_device:
+            stack.enter_context(_FLOAT32_SUMS)
+        if on_device and convolution:
+            stack.enter_context(_FLOAT32_CUDNN)
+        yield
+
+
+_DEVICE_TURN = threading.RLock()
+
+
+def device_turn() -> AbstractContextManager[Any]:
+    """Held around a run on a device, so that no other thread's `full_precision` changes how it computes."""
+    # All threads share a device's autograd thread, so that one must never wait here.
+    return _DEVICE_TURN if torch._C._current_autograd_node() is None else contextlib.nullcontext()

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ulprit._aten import ops, watch
+from ulprit._aten import fused, ops, watch
 from ulprit._aten.rules import Kind, Rule
-from ulprit._aten.schemas import each
+from ulprit._aten.schemas import describe, each
 
 Plain = dict[str, Any]
 _HOLDERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -128,7 +128,10 @@ def replay(op: str, arguments: Plain, written: Sequence[str], tensors: Sequence[
     for key in written:
         value = given[key]
         given[key] = [t.clone() for t in value] if isinstance(value, list) else value.clone()
-    result = getattr(getattr(torch.ops.aten, name), overload)(**given)
+    schema = describe(getattr(getattr(torch.ops.aten, name), overload))
+    result = (
+        schema.overload(**given) if schema.on_host else fused.emulate(schema, schema.arguments((), given))
+    )
     return _results(rule, result, given, written)
 
 

@@ -79,7 +79,7 @@ def census(tensor: Tensor) -> Census:
 
 def values(tensor: Tensor) -> Tensor:
     """In float64 on the host; a complex tensor gets a last axis of two."""
-    tensor = tensor.to("cpu", torch.complex128 if tensor.is_complex() else torch.float64)
+    tensor = tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).resolve_neg()
 
 

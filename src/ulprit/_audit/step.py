@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulprit._aten import ops
+from ulprit._aten import fused, ops
 from ulprit._aten.rules import Axes, Rule
 from ulprit._aten.schemas import Arguments, Schema, each, substitute
 from ulprit._audit.results import Example
@@ -28,7 +28,8 @@ def format_of(tensor: Tensor) -> Format:
 def widen(value: Any) -> Any:
     """An argument of the float64 run, which is made on the host."""
     if isinstance(value, Tensor):
-        return value.to("cpu", widen(value.dtype))
+        # In two steps, because MPS has no float64.
+        return value.cpu().to(widen(value.dtype))
     if isinstance(value, torch.dtype) and value in FLOATS:
         return torch.complex128 if value.is_complex else torch.float64
     return torch.device("cpu") if isinstance(value, torch.device) else value
@@ -102,10 +103,12 @@ class Execution:
         if self.rule.cast:
             source = self.arguments["src" if self.first_read else "self"]
             source = source.real if source.is_complex() and not self.outputs[0].is_complex() else source
-            return [source.to("cpu", widen(self.outputs[0].dtype)).expand(self.outputs[0].shape)]
+            return [source.cpu().to(widen(self.outputs[0].dtype)).expand(self.outputs[0].shape)]
         arguments = {name: substitute(widen, value) for name, value in self.arguments.items()}
         if self.rule.given_draws:
             return self.rule.given_draws(arguments, self.outputs)
+        if not self.op.on_host and (formula := fused.find(self.op, arguments)):
+            return list(each(Tensor, formula(arguments)))
         if arguments.get("half_to_float"):
             arguments["half_to_float"] = False
         if "dtype" in arguments:
@@ -170,7 +173,7 @@ class Execution:
                 arguments[name] = tensor.narrow(own, start, length)
         corner = list(self.corner or [0] * self.outputs[0].ndim)
         corner[axis] += start
-        outputs = [output.narrow(axis, start, length) for output in self.outputs]
+        outputs = [output.narrow(axis, start, length) for output in self.outputs[: self.rule.defined]]
         return Execution(self.op, self.name, arguments, outputs, self.listed, tuple(corner))
 
 

@@ -30,7 +30,8 @@ def _judge(config: pytest.Config) -> Any:
     """Made by the first test that runs, since it loads PyTorch."""
     from ulprit._plugin.judge import Judge
 
-    return config.stash.setdefault(_JUDGE, Judge(mode_of(config), config.getoption("ulprit_seed")))
+    seed, device = config.getoption("ulprit_seed"), config.getoption("ulprit_device")
+    return config.stash.setdefault(_JUDGE, Judge(mode_of(config), seed, device))
 
 
 def _escape(name: str) -> str:
@@ -51,6 +52,8 @@ def _command(item: pytest.Item) -> str:
     config = item.config
     test = f"{os.path.relpath(item.path, config.invocation_params.dir)}::{item.name}"
     flags = [flag for flag in _MODE_FLAGS if config.getoption(flag)]
+    if (device := config.getoption("ulprit_device")) is not None:
+        flags.append(f"--ulprit-device={device}")
     seed = config.getoption("ulprit_seed")
     return shlex.join(["pytest", test, *flags, *[f"--ulprit-seed={seed}"] * (seed != 0)])
 

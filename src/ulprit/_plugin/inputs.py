@@ -45,11 +45,21 @@ def _conventional(name: str) -> int:
     return next(size for pattern, size in _CONVENTIONS.items() if re.search(pattern, name))
 
 
-class Inputs:
+def _usable(device: str) -> torch.device:
+    """Asked where the test runs, since xdist's controller may be a machine without the device."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise UsageError(f"--ulprit-device={device} cannot be used here: {reason}") from None
+
+
+class OpInputs:
     """The input generator of an op, ours or vLLM's, in one dtype."""
 
-    def __init__(self, op: Any, name: str, dtype: str, seed: int) -> None:
+    def __init__(self, op: Any, name: str, dtype: str, seed: int, device: str | None) -> None:
         self._op, self._name, self.seed = op, name, seed
+        self._device = None if device is None else _usable(device)
         self.dtype = arrays.torch_dtype(dtype)
         self.native: Callable[..., Any] = op.impls[NATIVE].impl_fn
         self.contract = _contract.resolve(getattr(op, "contract", None))
@@ -92,7 +102,8 @@ class Inputs:
         return {**found, **given}
 
     def call(self, dtype: torch.dtype, sizes: Sizes) -> tuple[Any, ...]:
-        args = self._op.generate_inputs(dtype=dtype, **sizes)
+        with self._device or contextlib.nullcontext():
+            args = self._op.generate_inputs(dtype=dtype, **sizes)
         if not isinstance(args, (tuple, list)):
             raise UsageError(
                 f"The input generator of {self._name!r} gave a {type(args).__name__}, and must give the op's "

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ulprit._plugin import fixed, overrides
-from ulprit._plugin.inputs import Inputs, is_size
+from ulprit._plugin.inputs import OpInputs, is_size
 from ulprit._plugin.outcome import Outcome
 from ulprit._plugin.trials import Trial, as_kernel
 from ulprit._registry.op import NATIVE
@@ -20,8 +20,8 @@ _Kernel = Callable[..., Any]
 class Judge:
     """Keeps the trials of the latest op and dtype only, since a budget is several times its output's size."""
 
-    def __init__(self, mode: Mode, seed: int) -> None:
-        self._mode, self._seed = mode, seed
+    def __init__(self, mode: Mode, seed: int, device: str | None) -> None:
+        self._mode, self._seed, self._device = mode, seed, device
         self._key: object = None
         self._trials: list[Trial] = []
 
@@ -30,7 +30,7 @@ class Judge:
         key = id(op), case.dtype, case.test.partition("::")[0]
         if key != self._key:
             self._key, self._trials = None, []
-            inputs = Inputs(op, case.op, case.dtype, self._seed)
+            inputs = OpInputs(op, case.op, case.dtype, self._seed, self._device)
             self._key, self._trials = key, [Trial(inputs, size) for size in inputs.sizes()]
         return self._trials
 

@@ -7,7 +7,7 @@ from typing import Any
 from ulprit._budget.oracle import Oracle
 from ulprit._check import Standard
 from ulprit._errors import DeclinedError
-from ulprit._plugin.inputs import Inputs, Size
+from ulprit._plugin.inputs import OpInputs, Size
 from ulprit._values import arrays, trees
 from ulprit._values.arrays import same_bits
 from ulprit._values.calls import arrays_of
@@ -22,7 +22,7 @@ def run_on_copies(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[
 
 
 class Trial:
-    def __init__(self, inputs: Inputs, size: Size) -> None:
+    def __init__(self, inputs: OpInputs, size: Size) -> None:
         self.inputs, self.size = inputs, size
         self.args = inputs.generate(size.values)
 

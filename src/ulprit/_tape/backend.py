@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ulprit import _native
+from ulprit._aten.schemas import describe
 from ulprit._values import arrays
 
 
@@ -28,6 +29,10 @@ def replaying() -> Iterator[None]:
     elsewhere = torch.get_default_device() != device()
     with torch.inference_mode(False), torch.no_grad(), device() if elsewhere else contextlib.nullcontext():
         yield
+
+
+def has_kernel(op: Any) -> bool:
+    return describe(op).on_host
 
 
 def fetch(stored: Tensor) -> Tensor:

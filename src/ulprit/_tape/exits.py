@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ulprit._aten import settings
 from ulprit._aten.schemas import Schema, each
 from ulprit._tape.nodes import UnfollowableError, is_real
 
 _RAW = frozenset({"numpy", "__array__", "data_ptr", "__dlpack__"})
+_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _BUILDERS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 
 
@@ -38,14 +40,9 @@ class Exits(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name == "lstm":
-            # Without oneDNN, the layer is made of ops that have a float64 form.
-            enabled = torch._C._get_mkldnn_enabled()
-            torch._C._set_mkldnn_enabled(False)
-            try:
+        if name in _RECURRENT:
+            with settings.WITHOUT_RNN_LIBRARIES:
                 return func(*args, **kwargs)
-            finally:
-                torch._C._set_mkldnn_enabled(enabled)
         if name in _BUILDERS and args and isinstance(args[-1], (list, tuple)):
             return _built(func(*args, **kwargs), list(each((Tensor, int, float, complex), args[-1])))
         if args and isinstance(args[0], Tensor) and self._observer.obstacle is None:

@@ -8,19 +8,15 @@ from torch import Tensor
 
 from ulprit._aten import ops
 from ulprit._aten.ops import Kind, Rule
+from ulprit._aten.rules import is_real as is_real
 from ulprit._aten.schemas import Arguments, each, invoke, returned, substitute
 from ulprit._errors import UnfollowableError as UnfollowableError
-from ulprit._tape import rounding
+from ulprit._tape import backend, rounding
 from ulprit._values import arrays
 from ulprit.formats import Format
 
 CAST = "cast"
 """The name of a node that the reference makes by `.to` or `.copy_`."""
-
-
-def is_real(dtype: torch.dtype) -> bool:
-    """Whether values of this dtype get a float64 shadow. Packed fp4 has no arithmetic, so it stays bytes."""
-    return dtype.is_complex or (dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -133,6 +129,9 @@ class Node:
             target = self.outputs[0]
             x, y = (rounding.quantize(arguments[k].double(), target.format) for k in ("self", "other"))
             return [getattr(torch, self.name)(x.to(target.dtype), y.to(target.dtype)).double()]
+        if not backend.has_kernel(self.op):
+            reason = self.rule.device_only or "it has no formula for these arguments"
+            raise UnfollowableError(f"calls {self.title}, which runs only on a device: {reason}")
         if self.written:
             arguments = arguments | {name: substitute(torch.clone, arguments[name]) for name in self.written}
         results = returned(self.op, invoke(self.op, arguments))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulprit._aten import fused, sites, watch
+from ulprit._aten import fused, settings, sites, watch
 from ulprit._aten.rules import Formula, Kind
 from ulprit._aten.schemas import Arguments, Schema, each, returned, substitute
 from ulprit._aten.watch import PendingOp
@@ -33,16 +33,17 @@ def _random_state(arguments: Arguments, tensors: list[Tensor]) -> list[bytes]:
     return [state.numpy().tobytes() for state in (*states, generator.get_state())]
 
 
-def _to_float32(value: Any) -> Any:
-    dtype = value.dtype if isinstance(value, Tensor) else value
-    if (
-        not isinstance(dtype, torch.dtype)
-        or not is_real(dtype)
-        or dtype.itemsize >= 4 * (1 + dtype.is_complex)
-    ):
-        return value
-    target = torch.complex64 if dtype.is_complex else torch.float32
-    return value.to(target) if isinstance(value, Tensor) else target
+def _at_full_precision(call: PendingOp) -> Any:
+    """With TF32 or sums in 16 bits, the reference's own run would fall outside its budget."""
+    op = call.op
+    if op.view or op.pointwise or op.rule.kind in (Kind.MOVE, Kind.CAST, Kind.EMPTY):
+        return call.run()
+    with settings.full_precision(not _on_host(call), op.rule.convolution):
+        return call.run()
+
+
+def _on_host(call: PendingOp) -> bool:
+    return all(tensor.is_cpu for tensor in each(Tensor, call.args))
 
 
 class Recorder:
@@ -64,14 +65,9 @@ class Recorder:
 
     @contextlib.contextmanager
     def recording(self, on_device: bool) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if on_device:
-                from torch.nn.attention import SDPBackend, sdpa_kernel
-
-                # A device's fused attention has no float64 form on the host.
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            with Exits(self), watch.watching(self._see):
-                yield
+        turn = settings.device_turn() if on_device else contextlib.nullcontext()
+        with turn, Exits(self), watch.watching(self._see):
+            yield
 
     def restore(self) -> None:
         self.storages.restore()
@@ -93,7 +89,7 @@ class Recorder:
         ran: list[Any] = []
 
         def run() -> Any:
-            ran.append(call.run())
+            ran.append(_at_full_precision(call))
             return ran[0]
 
         if self.obstacle is None:
@@ -237,15 +233,25 @@ class Recorder:
         written, states = op.changes(arguments), fused.states(op, arguments)
         try:
             with call.mode:
-                widened = {key: substitute(_to_float32, value) for key, value in arguments.items()}
-                widened |= {key: widened[key].clone() for key in states}
+                widened = fused.widened_arguments(op, arguments)
+                widened = widened | {key: widened[key].clone() for key in states}
                 stated = formula(widened)
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             # No formula for these arguments. If the op refuses them too, the error should be its own.
             return self._primitive(op, arguments, run)
         finally:
             self._open.pop()
-        result = run()
+        try:
+            result = run()
+        except (RuntimeError, ValueError):
+            if not (
+                op.rule.stored and op.rule.result_dtype and _on_host(call) and isinstance(stated, Tensor)
+            ):
+                raise
+            # The CPU lacks most of a GPU's scaled products, so there the formula is the op.
+            with call.mode:
+                result = stated.to(op.rule.result_dtype(arguments), copy=True)
+                return arguments[op.outs[0]].resize_(result.shape).copy_(result) if op.outs else result
         outs = [arguments[key] for key in written if key not in states]
         results = outs or returned(op.overload, result)
         values = [*(stated if isinstance(stated, tuple) else [stated]), *[None] * len(results)]
@@ -264,6 +270,12 @@ class Recorder:
                 # Bookkeeping for the backward pass, which does not depend on rounding.
                 self.storages.create(tensor, raw(tensor).clone())
                 continue
+            if value is not None and value.shape[:-1] == tensor.shape[:-1] and value.numel() < tensor.numel():
+                # The op pads its rows, and nothing is known of the padding.
+                with call.mode:
+                    value = torch.cat(
+                        [value, value.new_empty(*value.shape[:-1], tensor.shape[-1] - value.shape[-1])], -1
+                    )
             if value is None or value.numel() != tensor.numel():
                 # Nothing is known of it, like a gradient that a backward op gives without being asked.
                 target = self.storages.write(tensor) if in_place else self.storages.create(tensor)

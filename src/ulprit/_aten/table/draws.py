@@ -24,5 +24,6 @@ RULES = [
     Rule("poisson binomial", draw=Draw.COUNT),
     Rule("bernoulli", draw=Draw.BIT),
     Rule("multinomial", draw=Draw.CATEGORY),
+    Rule("_masked_scale", formula=lambda a: a["self"] * a["mask"] * a["scale"]),
     Rule("native_dropout", given_draws=_dropout),
 ]

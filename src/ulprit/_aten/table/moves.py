@@ -21,7 +21,8 @@ RULES = [
     Rule("lift_fresh", lifts=True),
     # It has no memory.
     Rule("_efficientzerotensor", stand_in=torch.ops.aten.zeros, idle=True),
-    Rule("_unsafe_view resize resize_as record_stream _pin_memory", idle=True),
+    Rule("_unsafe_view resize resize_as _pin_memory", idle=True),
+    Rule("record_stream", idle=True, changes=lambda _: {"self": False}, device_only="it computes nothing"),
     Rule("set", idle=True, reaches_out=True),
     Rule("from_file save _print warn", reaches_out=True),
     Rule("detach", detaches=True),

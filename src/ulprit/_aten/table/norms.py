@@ -56,6 +56,10 @@ def _batch_norm(training: bool, a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     return x * scale.reshape(shape) + shift.reshape(shape), mean, inverse
 
 
+def _miopen_batch_norm(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    return _batch_norm(True, a | {"momentum": a["exponential_average_factor"], "eps": a["epsilon"]})
+
+
 def _running_statistics(a: Arguments) -> dict[str, bool]:
     """Some schemas hide the update, and some claim one that is not made."""
     return dict.fromkeys(("running_mean", "running_var"), bool(a.get("training", True)))
@@ -85,10 +89,12 @@ RULES = [
         changes=_running_statistics,
     ),
     Rule("cudnn_batch_norm", changes=_running_statistics, defined=3),
+    Rule("miopen_batch_norm", formula=_miopen_batch_norm, changes=_running_statistics),
+    Rule("batch_norm_update_stats", changes=_running_statistics),
     Rule(
-        """miopen_batch_norm batch_norm_update_stats batch_norm_gather_stats
-        batch_norm_gather_stats_with_counts""",
+        "batch_norm_gather_stats batch_norm_gather_stats_with_counts",
         changes=_running_statistics,
+        device_only="it is one step of SyncBatchNorm. Use BatchNorm on the whole batch",
     ),
     Rule(
         "_native_batch_norm_legit_no_training _batch_norm_no_update",
