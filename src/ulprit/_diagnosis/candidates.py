@@ -1,6 +1,7 @@
 """A hypothesis predicts the kernel's output. The kernel is then judged against the prediction."""
 
 import math
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,12 @@ _PARTLY, _MANY = 0.6, 32
 _RIVAL = 0.25
 # Two unrelated faults do not both reproduce errors of this energy, so the first that does ends the search.
 _UNMISTAKABLE = 16.0
+# A kernel with another table or algorithm has other rounding errors too, which the budget does not hold. So a
+# prediction also counts if most bad elements keep this little of their error, and right ones stay within this
+# many allowances. It ranks behind any that fits the budget.
+_NEARLY, _MOST, _SPOILT, _BEHIND = 0.02, 0.9, 16.0, 1e4
+# Energies that agree to this many decimals are a tie, which goes to the hypothesis that came first.
+_DIGITS = 3
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,6 @@ class Hypothesis:
     location: str | None = None
     penalty: float = 0.0
     """Added to the energy in ranking: a hypothesis with free parameters must fit better to win."""
-    spread: Floats | float | None = 1.0
-    """The factor by which it changes the standard errors; None if it moves values to other places."""
     of_rounding: bool = False
     """It predicts rounding errors, which cannot be matched by chance, so a part of them is evidence too."""
     contract: str | None = None
@@ -48,11 +53,12 @@ class Hypothesis:
         )
 
 
-def _moved_spread(failure: FailedOutput, prediction: Floats) -> Floats:
-    """An element that holds another's value may have that one's error: allow the usual one of its size."""
-    sigma = failure.allowance.sigma
-    typical = np.median(sigma) + np.abs(prediction) * np.median(np.nan_to_num(sigma / np.abs(failure.truth)))
-    return np.nan_to_num(np.maximum(typical / sigma, 1), nan=1, posinf=1)
+def _outcome(fit: Fit, size: int) -> str:
+    if fit.outside:
+        return f"reproduces all but {fit.outside:,} of the kernel's {size:,} values"
+    if fit.energy > 2 * _HONEST_ENERGY:
+        return f"reproduces the kernel's output to within {math.sqrt(fit.energy):.2g} standard errors"
+    return "reproduces the kernel's output"
 
 
 class Candidates:
@@ -63,7 +69,7 @@ class Candidates:
         self._whole: list[tuple[float, int, Diagnosis]] = []
         # Among the good elements a prediction gains by merely rounding, which explains nothing.
         self._telling = failure.bad if failure.bad.any() else failure.errors != 0
-        self._before = self._left(failure.truth)
+        self._before = min(self._left(failure.truth), self._left(failure.unchanged))
         # Nor does it by merely leaning the same way, as a narrow sum that stalls does with any loss.
         errors, truth = failure.errors[self._telling], failure.in_units(failure.truth)[self._telling]
         leaning = float(np.nan_to_num((errors @ truth) ** 2 / (truth @ truth)))
@@ -85,22 +91,37 @@ class Candidates:
         errors = failure.in_units(failure.got - failure.allowance.nearest(np.ascontiguousarray(prediction)))
         return float(np.square(errors[self._telling]).sum())
 
+    def _left_of_each(self, prediction: Floats) -> float:
+        """The share of its error that a bad element keeps, at most, in `_MOST` of them."""
+        failure, bad = self._failure, self._failure.bad
+        if bad.sum() < _MANY:
+            return 1.0
+        # Nor may it spoil the elements that were right.
+        spoilt = ~bad & (np.abs(prediction - failure.truth) > _SPOILT * failure.allowed)
+        if spoilt.sum() > (1 - _MOST) * bad.sum():
+            return 1.0
+        shares = np.abs(failure.got[bad] - prediction[bad]) / np.abs(failure.got[bad] - failure.truth[bad])
+        return float(np.quantile(np.nan_to_num(shares, nan=1), _MOST, method="higher"))
+
     def enter(self, hypothesis: Hypothesis) -> None:
-        failure, prediction, spread = self._failure, hypothesis.prediction, hypothesis.spread
-        if prediction is None or np.array_equal(prediction, failure.truth, equal_nan=True):
+        failure, prediction = self._failure, hypothesis.prediction
+        if prediction is None or np.array_equal(prediction, failure.unchanged, equal_nan=True):
             return
         before = failure.baseline
-        fit = failure.fit(prediction, _moved_spread(failure, prediction) if spread is None else spread)
+        fit = failure.fit(prediction, moves=not hypothesis.of_rounding)
         if self._explains(fit):
-            outcome = (
-                f"reproduces all but {fit.outside:,} of the kernel's {len(prediction):,} values"
-                if fit.outside
-                else "reproduces the kernel's output"
+            score = round(fit.energy, _DIGITS) + hypothesis.penalty
+            self._whole.append(
+                (score, len(self._whole), hypothesis.diagnosis(_outcome(fit, len(prediction))))
             )
-            score = fit.energy + hypothesis.penalty
-            self._whole.append((score, len(self._whole), hypothesis.diagnosis(outcome)))
             exact = not fit.outside and fit.energy <= _HONEST_ENERGY and hypothesis.penalty < _RIVAL
             self.settled |= exact and before.energy >= _UNMISTAKABLE
+        elif hypothesis.penalty < _RIVAL and (share := self._left_of_each(prediction)) < _NEARLY:
+            outcome = (
+                f"takes over {1 - _NEARLY:.0%} off the error of at least {_MOST:.0%} of the bad elements"
+            )
+            score = _BEHIND + math.log(max(share, sys.float_info.min)) + hypothesis.penalty
+            self._whole.append((score, len(self._whole), hypothesis.diagnosis(outcome)))
         elif hypothesis.of_rounding and self._telling.sum() >= _MANY and fit.outside <= before.outside:
             finite = np.isfinite(failure.got).all() and np.isfinite(prediction).all()
             if finite and (left := self._left(prediction)) < self._least:

@@ -17,6 +17,7 @@ from ulprit._diagnosis.candidates import Candidates, Hypothesis
 from ulprit._diagnosis.effort import Effort, ExhaustedError, work_of
 from ulprit._diagnosis.failure import FailedOutput, Kernel
 from ulprit._diagnosis.ranking import Experiment, Rank
+from ulprit._errors import UnfollowableError
 from ulprit._results.report import Diagnosis, Report
 from ulprit._results.verdict import Cause
 from ulprit._runtime import terminal
@@ -76,7 +77,10 @@ def diagnosed(kernel: Kernel | None, oracle: Oracle, judgement: Judgement) -> Re
         effort = Effort(sum(map(work_of, program.nodes)), advance)
         failure = FailedOutput(kernel, oracle, judgement.wrong_numbers[0], judgement.assessments, effort)
         notes = [] if failure.repeatable else [_UNREPEATABLE]
-        found = _causes(failure)
+        try:
+            found = _causes(failure)
+        except UnfollowableError:
+            found = []
     return with_causes(dataclasses.replace(report, notes=(*report.notes, *notes)), found)
 
 

@@ -33,6 +33,8 @@ _Found = TypeVar("_Found")
 _RECORDING, _CHECK = 4, 24
 # Passes over the output that weighing one prediction takes.
 _WEIGHING = 8
+# A prediction may widen a standard error by so little of its own change that this explains nothing.
+_OF_THE_MOVE = 1 / 32
 
 
 class Fit(NamedTuple):
@@ -97,6 +99,19 @@ class FailedOutput:
         return np.nan_to_num(difference / self.unit, nan=0, posinf=0, neginf=0, copy=False)
 
     @cached_property
+    def _wider_unit(self) -> Floats:
+        return np.fmax(self.unit, self.allowance.format.ulp(self.got) / math.sqrt(12))
+
+    def weighted(self, difference: Floats) -> Floats:
+        """For fitting: an element that is far off is rounded at its own size, and not at the truth's."""
+        return np.nan_to_num(difference / self._wider_unit, nan=0, posinf=0, neginf=0, copy=False)
+
+    @cached_property
+    def unchanged(self) -> Floats:
+        """What a replay without a fault gives. It differs from the truth only behind a quantiser."""
+        return flat(self.tape.outputs[self.index], self.allowance.format)
+
+    @cached_property
     def errors(self) -> Floats:
         return self.in_units(self.got - self.truth)
 
@@ -109,16 +124,32 @@ class FailedOutput:
 
     @cached_property
     def baseline(self) -> Fit:
-        return self.fit(self.truth)
+        same = np.array_equal(self.truth, self.unchanged, equal_nan=True)
+        return self.fit(self.truth) if same else min(self.fit(self.truth), self.fit(self.unchanged))
 
-    def fit(self, truth: Floats, spread: Floats | float = 1.0) -> Fit:
+    @cached_property
+    def _usual_error(self) -> tuple[float, float]:
+        """The median standard error, and the median relative one, of the elements that have any."""
+        sigma = self.allowance.sigma
+        noisy = (sigma > 0) & np.isfinite(sigma / self.truth) & np.isfinite(self.truth)
+        if not noisy.any():
+            return 0.0, 0.0
+        return float(np.median(sigma[noisy])), float(np.median(np.abs(sigma / self.truth)[noisy]))
+
+    def _sigma_for(self, truth: Floats) -> Floats:
+        """An element that is moved far holds another value, and may have the usual error of that one."""
+        (absolute, relative), sigma = self._usual_error, self.allowance.sigma
+        usual = np.fmin(absolute + relative * np.abs(truth), _OF_THE_MOVE * np.abs(truth - self.truth))
+        return np.asarray(np.fmax(sigma, np.where(np.isfinite(truth), usual, 0)))
+
+    def fit(self, truth: Floats, moves: bool = False) -> Fit:
         """The better of that truth as it is, and as an honest last rounding leaves it."""
         self.effort.spend(_WEIGHING * len(truth))
         truth, flips = np.ascontiguousarray(truth), self.allowance.other
         other = dataclasses.replace(
             self.allowance,
             truth=truth,
-            sigma=self.allowance.sigma * spread,
+            sigma=self._sigma_for(truth) if moves else self.allowance.sigma,
             other=None if flips is None else np.where(truth == self.truth, flips, truth),
             whole=None,
         )

@@ -12,8 +12,11 @@ from ulprit._diagnosis.failure import FailedOutput
 _STEPS = 8
 # A number whose change points less toward the errors than this cosine cannot explain them.
 _PROMISING = 0.2
-# A round number this many standard errors from the best fit fits as well. Errors are not independent.
-_DEVIATIONS = 4.0
+# A round number fits as well as the best one if it is within this many standard errors, or, since errors are
+# not independent, if it adds no more than this share to their squares.
+_DEVIATIONS, _AS_WELL = 4.0, 0.1
+# One step divides the number by at most this, so that it does not pass a pole at zero.
+_MOST_SHRUNK = 10
 # Six digits are shown, and float32 holds no more of a kernel's constant.
 _FINEST = 2e-6
 
@@ -25,7 +28,7 @@ class Fitted(NamedTuple):
 
 def roundest(value: float, tolerance: float) -> float:
     """The number of the fewest digits within the tolerance."""
-    near = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 8)))
+    near = (float(f"{value:.{digits}g}") for digits in range(1, 8))
     return next((x for x in near if abs(x - value) <= max(tolerance, _FINEST * abs(value))), value)
 
 
@@ -36,24 +39,26 @@ def fit_number(
     step: float,
     at_start: Floats | None = None,
 ) -> Fitted | None:
-    """By the secant method. `at_start` is the prediction for `start`, if that is not the truth."""
-    value, prediction, doubt = start, failure.truth if at_start is None else at_start, 0.0
+    """By the secant method, keeping the sign. `at_start` is the prediction for a `start` that is new."""
+    value, prediction, tolerance = start, failure.unchanged if at_start is None else at_start, 0.0
     for number in range(_STEPS):
         moved = predict(value + step)
-        if moved is None:
+        if moved is None or np.isnan(moved).sum() > np.isnan(prediction).sum():
             return None
-        if np.isnan(moved).sum() > np.isnan(prediction).sum():
-            step /= 2
-            continue
-        slope, left = failure.in_units(moved - prediction) / step, failure.in_units(failure.got - prediction)
+        slope, left = failure.weighted(moved - prediction) / step, failure.weighted(failure.got - prediction)
         weight, pull, energy = float(slope @ slope), float(slope @ left), float(left @ left)
         if not 0 < weight < math.inf:
             return None
         if not number and at_start is None and pull**2 < _PROMISING**2 * weight * (energy - len(left)):
             return None
-        doubt = math.sqrt(max(energy - pull**2 / weight, 0) / len(left) / weight)
+        rest = max(energy - pull**2 / weight, 0)
+        tolerance = math.sqrt(rest / weight * max(_DEVIATIONS**2 / len(left), _AS_WELL))
         value, prediction, step = value + step, moved, pull / weight - step
-        if not abs(step) > max(doubt, _FINEST * abs(value)):
+        step = value * max(step / value, 1 / _MOST_SHRUNK - 1)
+        if not abs(step) > max(tolerance / _DEVIATIONS, _FINEST * abs(value)):
             break
-    value = roundest(value + step, _DEVIATIONS * doubt)
+    value += step
+    value = roundest(
+        value, tolerance if at_start is not None else min(tolerance, abs(value - start) / _DEVIATIONS)
+    )
     return None if value == start and at_start is None else Fitted(value, predict(value))

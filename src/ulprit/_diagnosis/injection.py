@@ -81,22 +81,24 @@ def _floats(change: Change, value: object) -> object:
 
 def on_results(failure: FailedOutput, nodes: Collection[Node], change: Change) -> Floats | None:
     def compute(node: Node, arguments: Arguments) -> list[Tensor]:
-        results = zip(node.outputs, node.call(arguments), strict=True)
+        results = zip(node.outputs, failure.tape.call(node, arguments), strict=True)
         return [change(y) if ref.real else y for ref, y in results]
 
     return failure.replay(nodes, compute)
 
 
 def on_operands(failure: FailedOutput, nodes: Collection[Node], change: Change) -> Floats | None:
-    return failure.replay(nodes, lambda node, a: node.call({k: _floats(change, v) for k, v in a.items()}))
+    return failure.replay(
+        nodes, lambda node, a: failure.tape.call(node, {k: _floats(change, v) for k, v in a.items()})
+    )
 
 
 def on_operand(failure: FailedOutput, nodes: Collection[Node], name: str, change: Change) -> Floats | None:
-    return failure.replay(nodes, lambda node, a: node.call(a | {name: change(a[name])}))
+    return failure.replay(nodes, lambda node, a: failure.tape.call(node, a | {name: change(a[name])}))
 
 
 def on_scalar(failure: FailedOutput, nodes: Collection[Node], name: str, value: float) -> Floats | None:
-    return failure.replay(nodes, lambda node, a: node.call(a | {name: value}))
+    return failure.replay(nodes, lambda node, a: failure.tape.call(node, a | {name: value}))
 
 
 def instead(failure: FailedOutput, nodes: Collection[Node], function: Change) -> Floats | None:

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
+from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments
 from ulprit._diagnosis.effort import NODE_WORK, Effort, work_of
-from ulprit._error_model.program import Program
+from ulprit._error_model.program import Program, as_written
+from ulprit._error_model.survey import is_quantizer
 from ulprit._tape.machine import widen
 from ulprit._tape.nodes import Node, Ref, Slot
 
@@ -16,11 +19,36 @@ Compute = Callable[[Node, Arguments], list[Tensor]]
 _SMALL, _KEPT = 1 << 20, 1 << 29
 
 
+def takes_steps(node: Node) -> bool:
+    """Whether it turns floats into whole numbers or codes."""
+    if node.kind not in (Kind.JUMP, Kind.CAST, Kind.BITS) or not (node.inputs and node.inputs[0].real):
+        return False
+    if node.kind is Kind.CAST and node.outputs[0].real:
+        return is_quantizer(node)
+    return node.outputs[0].dtype != torch.bool
+
+
+def _before_steps(nodes: list[Node]) -> set[int]:
+    found, needed = set(), set[Slot]()
+    for node in reversed(nodes):
+        if takes_steps(node) or any(ref.slot in needed for ref in node.outputs):
+            found.add(node.index)
+            needed.update(ref.slot for ref in node.inputs)
+    return found
+
+
 class Replays:
+    """Ops are exact, except on the way to a quantiser, whose steps depend on how its argument was rounded."""
+
     def __init__(self, program: Program, effort: Effort) -> None:
         self.program, self.nodes, self._effort = program, program.nodes, effort
         self._held: dict[int, int] = {}
         self._room = _KEPT
+        self._rounded = _before_steps(self.nodes)
+
+    def call(self, node: Node, arguments: Arguments) -> list[Tensor]:
+        rounds = node.index in self._rounded and not node.last
+        return as_written(node, arguments) if rounds else node.call(arguments)
 
     def _keeps(self, value: Tensor) -> bool:
         storage = value.untyped_storage()
@@ -37,12 +65,12 @@ class Replays:
         return {} if self.program.live else {slot: value for slot, value in widened if self._keeps(value)}
 
     @cached_property
-    def _exact(self) -> tuple[dict[int, list[Tensor]], dict[tuple[int, str], Tensor]]:
+    def _exact(self) -> tuple[dict[int, list[Tensor]], dict[tuple[int, str], Tensor], list[Tensor]]:
         results: dict[int, list[Tensor]] = {}
         operands: dict[tuple[int, str], Tensor] = {}
 
         def keep(node: Node, arguments: Arguments) -> list[Tensor]:
-            made = node.call(arguments)
+            made = self.call(node, arguments)
             changes = any(ref.slot.mutable for ref in (*node.inputs, *node.outputs))
             if all(map(self._keeps, made)):
                 results[node.index] = [value.clone() if changes else value for value in made]
@@ -51,8 +79,11 @@ class Replays:
                     operands[node.index, name] = value.clone() if changes else value
             return made
 
-        self.program.replay(keep, self._inputs)
-        return results, operands
+        return results, operands, self.program.replay(keep, self._inputs)
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return self._exact[2]
 
     def result(self, node: Node) -> Tensor | None:
         """The node's first result in the exact run; None if it has none, or that was too large to keep."""
@@ -102,7 +133,7 @@ class Replays:
                 spent += NODE_WORK // 2
                 return known[node.index]
             spent += work_of(node)
-            return compute(node, arguments) if node.index in chosen else node.call(arguments)
+            return compute(node, arguments) if node.index in chosen else self.call(node, arguments)
 
         self._effort.require()
         results = self.program.replay(policy, self._inputs | (changed or {}))

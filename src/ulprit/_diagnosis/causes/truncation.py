@@ -26,7 +26,7 @@ _INNER = 0.02
 
 
 def last(failure: FailedOutput) -> Iterator[Hypothesis]:
-    format, truth = failure.allowance.format, failure.truth
+    format, truth = failure.allowance.format, failure.unchanged
     if failure.allowance.discrete:
         return
     exact = torch.from_numpy(truth)

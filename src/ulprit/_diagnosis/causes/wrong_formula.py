@@ -25,7 +25,7 @@ _OMITTED = 0.02
 
 
 def _passing_through(name: str, node: Node, arguments: Arguments) -> list[Tensor]:
-    return [arguments[name].double().expand(node.outputs[0].shape).clone()]
+    return [arguments[name].expand(node.outputs[0].shape).clone()]
 
 
 def _is_factor(node: Node, kept: Ref) -> bool:
@@ -38,7 +38,8 @@ def _left_out(failure: FailedOutput, node: Node, kept: Ref) -> tuple[Cause, str,
     """What it means that the kernel lacks this op: the cause, the fix and the penalty."""
     if node.rule.saturates and failure.allowance.format.bits <= 8:
         return Cause.OVERFLOW, "clamp to the output's range before the cast.", _OMITTED
-    if failure.bad.any() and not np.isfinite(failure.got + failure.truth)[failure.bad].any():
+    guards = node.rule.addition or node.rule.replaces or node.kind is Kind.KINK
+    if guards and failure.bad.any() and not np.isfinite(failure.got + failure.truth)[failure.bad].any():
         # A guard that underflows to zero cannot be told from one that is missing, so both are named.
         return (
             Cause.SPECIAL_VALUES,
@@ -87,6 +88,9 @@ def constants(failure: FailedOutput) -> Iterator[Hypothesis]:
             if (fitted := fit_number(failure, predict, stated, stated / 8)) is not None:
                 cause = Cause.WRONG_SCALE if node.rule.scales else Cause.WRONG_FORMULA
                 said = f"changing the constant {stated:.6g} to {fitted.value:.6g}"
+                if node.rule.scales:
+                    factor = (fitted.value / stated) ** (-1 if node.rule.divides and name == "other" else 1)
+                    said += f", which multiplies the result of {node.title} by {factor:.4g},"
                 fix = "use the reference's constant."
                 yield Hypothesis(cause, said, fix, fitted.prediction, node.location, _FITTED)
 

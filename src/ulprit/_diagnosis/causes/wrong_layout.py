@@ -77,13 +77,13 @@ def _is_far_off(failure: FailedOutput) -> bool:
 
 
 def _reordered(said: str, prediction: Floats | None, penalty: float = 0.0) -> Hypothesis:
-    return Hypothesis(Cause.WRONG_LAYOUT, said, _FIX, prediction, None, penalty, spread=None)
+    return Hypothesis(Cause.WRONG_LAYOUT, said, _FIX, prediction, None, penalty)
 
 
 def of_the_output(failure: FailedOutput) -> Iterator[Hypothesis]:
     if not _is_far_off(failure):
         return
-    format, truth = failure.allowance.format, failure.truth.reshape(failure.shape)
+    format, truth = failure.allowance.format, failure.unchanged.reshape(failure.shape)
     for how, moved in _shuffled(truth, _SHUFFLES):
         yield _reordered(f"storing the right {failure.named()} {how}", moved.reshape(-1))
     if not format.is_float and format.bits in (8, 32):
@@ -103,7 +103,11 @@ def of_the_output(failure: FailedOutput) -> Iterator[Hypothesis]:
 
 
 def of_the_arguments(failure: FailedOutput) -> Iterator[Hypothesis]:
-    for name, array in arrays_of(failure.call).items() if _is_far_off(failure) else ():
+    # Swapped nibbles in a weight look like swapped neighbours in what it multiplies, and are likelier.
+    packed_first = sorted(
+        arrays_of(failure.call).items(), key=lambda item: editing.format_of(item[1]).is_float
+    )
+    for name, array in packed_first if _is_far_off(failure) else ():
         given = arrays.as_array(array)
         orders = list(_shuffled(given.bits, _SHUFFLES if given.format.is_float else _PACKINGS | _SHUFFLES))
         if isinstance(array, Tensor) and not array.is_contiguous():

@@ -26,33 +26,38 @@ _STEP = 2.0**-6
 
 def _factors(failure: FailedOutput, axes: tuple[int, ...]) -> Floats:
     """Least squares in standard errors, over the given axes."""
-    usable = np.isfinite(failure.got) & np.isfinite(failure.truth)
+    usable = np.isfinite(failure.got) & np.isfinite(failure.unchanged)
     got, truth = (
-        failure.in_units(np.where(usable, x, 0)).reshape(failure.shape) for x in (failure.got, failure.truth)
+        failure.weighted(np.where(usable, x, 0)).reshape(failure.shape)
+        for x in (failure.got, failure.unchanged)
     )
     factors = (got * truth).sum(axes, keepdims=True) / (truth * truth).sum(axes, keepdims=True)
     return np.asarray(np.nan_to_num(factors, nan=1))
 
 
 def of_the_output(failure: FailedOutput) -> Iterator[Hypothesis]:
+    factor = _factors(failure, tuple(range(len(failure.shape)))).item()
+    if len(failure.got) >= _LEAST and factor not in (0, 1):
+        fitted = fit_number(failure, lambda value: failure.unchanged * value, 1.0, factor - 1)
+        if fitted is not None:
+            said = f"multiplying the right answer by {fitted.value:.7g}"
+            yield Hypothesis(Cause.WRONG_SCALE, said, _FIX, fitted.prediction, None, _ONE)
+
+
+def of_each_part(failure: FailedOutput) -> Iterator[Hypothesis]:
     rank, size = len(failure.shape), len(failure.got)
-    choices = {"": tuple(range(rank))}
-    if rank > 1:
-        choices |= {"row": (rank - 1,), "column": tuple(range(rank - 1)), "slice": tuple(range(1, rank))}
-    for part, axes in choices.items():
+    choices = {"row": (rank - 1,), "column": tuple(range(rank - 1)), "slice": tuple(range(1, rank))}
+    for part, axes in choices.items() if rank > 1 else ():
         if size - size // max(math.prod(failure.shape[axis] for axis in axes), 1) < _LEAST - 1:
             continue
         factors = _factors(failure, axes)
         # Rows that are lost, or a few that are wrong among right ones, are another fault.
         few = np.mean(np.abs(factors - 1) > 0.01 * np.abs(factors - 1).max()) < 0.5
-        if (factors == 0).any() or (part and few and failure.bad.any()):
+        if factors.size == 1 or (factors == 0).any() or (few and failure.bad.any()):
             continue
-        low, high = f"{factors.min():.6g}", f"{factors.max():.6g}"
-        by = f"a factor for each {part}, from {low} to {high}," if low != high else low
-        spread = np.broadcast_to(factors, failure.shape).reshape(-1)
-        penalty = _MANY if factors.size > 1 else _ONE
-        said = f"multiplying the right answer by {by}"
-        yield Hypothesis(Cause.WRONG_SCALE, said, _FIX, failure.truth * spread, None, penalty, np.abs(spread))
+        said = f"multiplying each {part} by its own factor, from {factors.min():.6g} to {factors.max():.6g},"
+        result = failure.unchanged * np.broadcast_to(factors, failure.shape).reshape(-1)
+        yield Hypothesis(Cause.WRONG_SCALE, said, _FIX, result, None, _MANY)
 
 
 def _scaled(failure: FailedOutput, site: list[Node], factor: float) -> Floats | None:
@@ -66,10 +71,13 @@ def of_a_value(failure: FailedOutput) -> Iterator[Hypothesis]:
         if node.kind is Kind.CAST or not (node.rule.product or node.rule.scales or node.kind is Kind.SUM):
             continue
         fitted = fit_number(failure, functools.partial(_scaled, failure, site), 1.0, _STEP)
-        if fitted is not None and fitted.value > 0:
+        if fitted is not None:
             said = f"multiplying the result of {node.title} by {fitted.value:.6g}"
-            spread = max(fitted.value, 1.0)
-            yield Hypothesis(Cause.WRONG_SCALE, said, _FIX, fitted.prediction, node.location, _INNER, spread)
+            yield Hypothesis(Cause.WRONG_SCALE, said, _FIX, fitted.prediction, node.location, _INNER)
 
 
-EXPERIMENTS = [Experiment(Rank.FITTED, of_the_output), Experiment(Rank.FITTED, of_a_value)]
+EXPERIMENTS = [
+    Experiment(Rank.FITTED, of_the_output),
+    Experiment(Rank.FITTED, of_each_part),
+    Experiment(Rank.FITTED, of_a_value),
+]
