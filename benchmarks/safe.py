@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 
-from ulprit import safe
+from ulprit import _native, safe
 
 SIDE = 8192
 ROWS, VOCABULARY = 200, 151_936
@@ -32,17 +32,17 @@ def keep_pages():
     del blocks
 
 
-def best_times(*functions):
+def best_times(clock, *functions):
     """The functions take turns, so that a busy spell of the machine slows both."""
     times = [[] for _ in functions]
     while len(times[0]) < 2 or sum(map(sum, times)) < SECONDS_PER_ROW:
         for function, seen in zip(functions, times, strict=True):
             time.sleep(SETTLE_SECONDS)
-            turn = start = time.perf_counter()
+            turn = start = clock()
             while start - turn < SECONDS_PER_TURN:
                 function()
-                seen.append(time.perf_counter() - start)
-                start = time.perf_counter()
+                seen.append(clock() - start)
+                start = clock()
     return map(min, times)
 
 
@@ -85,7 +85,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="time only the rows whose names hold one of these")
     parser.add_argument("--keep-pages", action="store_true", help="reuse freed memory (glibc only)")
+    parser.add_argument("--one-core", action="store_true", help="one thread each, timed by CPU time")
     options = parser.parse_args()
+    clock = time.process_time if options.one_core else time.perf_counter
+    if options.one_core:
+        torch.set_num_threads(1)
+        _native.core.set_threads(1)
     if options.keep_pages:
         keep_pages()
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads")
@@ -94,7 +99,7 @@ def main():
     for name, theirs, ours, target in rows():
         if options.words and not any(word in name for word in options.words):
             continue
-        peer, own = best_times(theirs, ours)
+        peer, own = best_times(clock, theirs, ours)
         short = target is not None and peer / own < target
         missed |= short
         wanted = "" if target is None else f"{target:7.3g}x" + "  missed" * short

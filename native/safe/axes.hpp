@@ -7,11 +7,6 @@
 
 namespace ulprit::safe {
 
-// The address may lie beyond the array, so it is formed as an integer.
-inline void prefetch(const char* from, Index bytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + bytes));
-}
-
 class Axes {
    public:
     Index size = 1;

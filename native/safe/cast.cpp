@@ -11,7 +11,6 @@ namespace {
 
 constexpr Index kChunk = 1 << 16, kChunksPerThread = 4;  // about 100 us of work, twice the cost of a thread
 constexpr Index kBlock = 1 << 10;                        // decoded at a time, to stay in the first-level cache
-constexpr Index kAhead = 2048;                           // bytes: hardware prefetchers stop at the end of a page
 
 template <class Body>
 void in_chunks(Index size, const Body& body) {
@@ -35,8 +34,6 @@ std::int32_t encode_run(const Encoding& format, const char* floats, Index count,
     I32x8 largest{};
     Index i = 0;
     for (; i + 8 <= count; i += 8) {
-        prefetch(floats, 4 * i + kAhead);
-        prefetch(reinterpret_cast<const char*>(to + i), kAhead);
         const F32x8 x = load<F32x8>(floats + 4 * i);
         largest = vmax(largest, bit_cast<I32x8>(abs(x)));
         store_codes(to + i, encode(x));

@@ -51,6 +51,7 @@ class NonzeroEncoder {
    public:
     explicit NonzeroEncoder(const Encoding& format)
         : is_float16_(format.bits == 16 && format.fraction_bits == 10),
+          is_bfloat16_(format.bits == 16 && format.fraction_bits == 7),
           dropped_(23 - format.fraction_bits),
           sign_shift_(32 - format.bits),
           smallest_normal_(I32x8{} + ((127 + format.min_exponent) << 23)),
@@ -69,6 +70,12 @@ class NonzeroEncoder {
             return bit_cast<I32x8>(_mm256_cvtepu16_epi32(_mm256_cvtps_ph(raised, _MM_FROUND_TO_NEAREST_INT)));
         }
 #endif
+        if (is_bfloat16_) {
+            // The upper half of a float32, subnormals and infinity included.
+            const I32x8 least = (size != 0) & (1 << 16);
+            const U32x8 raised = bit_cast<U32x8>(vmax(size, least) | (bit_cast<I32x8>(x) ^ size));
+            return bit_cast<I32x8>((raised + 0x7fff + (raised >> 16 & 1)) >> 16);
+        }
         const U32x8 raw = bit_cast<U32x8>(size);
         const I32x8 small = bit_cast<I32x8>(abs(x) + bit_cast<F32x8>(anchor_)) - anchor_;
         const I32x8 normal = bit_cast<I32x8>((raw + rebias_ + (raw >> dropped_ & 1)) >> dropped_);
@@ -80,6 +87,7 @@ class NonzeroEncoder {
 
    private:
     [[maybe_unused]] bool is_float16_;
+    bool is_bfloat16_;
     int dropped_, sign_shift_;
     I32x8 smallest_normal_, anchor_;
     U32x8 rebias_;

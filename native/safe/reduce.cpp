@@ -16,7 +16,6 @@ constexpr Index kTile = 1 << 12;       // outputs reduced together: rows long en
 constexpr Index kBlock = 1 << 9;       // elements decoded at a time, to stay in the first-level cache
 constexpr Index kStep = 32;            // elements of one output added at a time: four vectors
 constexpr Index kPerThread = 1 << 19;  // elements: about 100 us of work, twice the cost of a thread
-constexpr Index kAhead = 1024;         // bytes to prefetch: hardware prefetchers stop at the end of a page
 
 struct Eight {
     F64x4 low, high;
@@ -66,6 +65,20 @@ struct Reduction {
             std::copy_n(state, kFields, &partials[(s * kept.size + output) * kFields]);
     }
 
+    // `along` for the slabs [start, stop) of a BlockSum whose rows are each one run of whole steps, with the same
+    // bits. The loop keeps up with memory, so any work between two rows shows in the time.
+    void sum_rows(Index start, Index stop) {
+        for (Index i = start, output = start / slabs, s = start % slabs; i < stop; ++i) {
+            const char* from = data + kept.offset(output) + 2 * s * slab;
+            Lanes lanes[4] = {};
+            add_run(lanes, from, slab_size(s));
+            const F64x4 total = lanes[0][0] + lanes[1][0];
+            double sum = total[0] + total[1] + total[2] + total[3];
+            emit(output, s, &sum);
+            if (++s == slabs) s = 0, ++output;
+        }
+    }
+
     // One slab of one output, with the vectors along the reduced axis.
     void along(Index output, Index s) {
         const char* base = data + kept.offset(output);
@@ -96,25 +109,21 @@ struct Reduction {
         emit(output, s, state);
     }
 
-    static void add_run(Lanes (&lanes)[4], const char* from, Index count) {
+    static ULPRIT_INLINE void add_run(Lanes (&lanes)[4], const char* from, Index count) {
         Lanes local[4];  // a copy, which the compiler can keep in registers
         for (int q = 0; q < 4; ++q)
             for (int f = 0; f < kFields; ++f) local[q][f] = lanes[q][f];
-        // Memory delivers four streams faster than one.
-        const Index quarter = count / 4 * kWidth<kind>;
-        for (Index i = 0; i < quarter; i += 8 * kWidth<kind>) {
-            if (i % 64 == 0) {
-                // Past the end of a quarter lies the same quarter of the next run, if that follows in memory.
-                const Index ahead = i + kAhead + (i + kAhead < quarter ? 0 : 3 * quarter);
-                for (int q = 0; q < 4; ++q) prefetch(from, q * quarter + ahead);
-            }
+        // One stream, left to the hardware's prefetcher. On Zen 4, four streams of a few pages each take 1.5 to 1.8
+        // times as long, and prefetch instructions add a quarter.
+        constexpr Index kVector = 8 * kWidth<kind>;
+        for (const char* const stop = from + count * kWidth<kind>; from < stop; from += 4 * kVector) {
             if constexpr (std::is_same_v<Op, BlockSum>) {
-                const auto at = [&](int q) { return load_float16(from + q * quarter + i); };
+                const auto at = [&](int q) { return load_float16(from + q * kVector); };
                 const Eight x = widen_all((at(0) + at(1)) + (at(2) + at(3)));
                 Op::add(local[0], x.low), Op::add(local[1], x.high);
             } else {
                 for (int q = 0; q < 4; ++q) {
-                    const Eight x = read<kind>(from + q * quarter + i);
+                    const Eight x = read<kind>(from + q * kVector);
                     Op::add(local[q], x.low), Op::add(local[q], x.high);
                 }
             }
@@ -177,8 +186,10 @@ struct Reduction {
         } else {
             const Index items = kept.size * slabs, group = kPerThread / rows;
             parallel_for(ceil_div(items, group), 1, [&](Index chunk) {
-                const Index stop = std::min(items, (chunk + 1) * group);
-                for (Index i = chunk * group; i < stop; ++i) along(i / slabs, i % slabs);
+                const Index start = chunk * group, stop = std::min(items, start + group);
+                if constexpr (std::is_same_v<Op, BlockSum>)
+                    if (reduced.length == reduced.size && reduced.size % kStep == 0) return sum_rows(start, stop);
+                for (Index i = start; i < stop; ++i) along(i / slabs, i % slabs);
             });
         }
         if (slabs == 1) return;

@@ -80,6 +80,16 @@ def test_float16_blocks_cost_no_visible_accuracy(native_core):
         np.testing.assert_array_equal(safe.sum(x, 1), exact("sum", x, 1).astype(np.float16))
 
 
+@pytest.mark.parametrize("shape", [(3, 32), (70, 8192), (9, 65_536 + 96)])
+def test_float16_rows_of_whole_steps(native_core, shape):
+    """They have a loop of their own. In the last shape, a chunk ends between two slabs of a row."""
+    x = normal(*shape)
+    for rows in (x, x[::-2], x[:, : max(32, shape[1] - 32)], x.reshape(shape[0], -1, 32)[:, ::2]):
+        for name, dim in itertools.product(["sum", "mean"], [None, -1]):
+            expected = exact(name, rows, dim).astype(np.float16)
+            np.testing.assert_array_equal(getattr(safe, name)(rows, dim), expected)
+
+
 def test_results_do_not_depend_on_threads_or_instruction_set(native_core):
     x = normal(1100, 1500, dtype="float32") * np.logspace(-9, 9, 1500, dtype="float32")
 

@@ -85,7 +85,7 @@ def memory_order(bits: NDArray[Any]) -> list[int]:
 
 @functools.cache
 def encoding(format: Format) -> tuple[int, int, int, int, int, bool, bool, float]:
-    """A signed float format of at most 32 bits, as `Encoding` in native/safe_encode.hpp reads it."""
+    """A signed float format of at most 32 bits, as `Encoding` in native/safe/encode.hpp reads it."""
     return (
         format.bits,
         format.precision - 1,
