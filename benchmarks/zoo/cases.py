@@ -1,11 +1,13 @@
 """What a case is, and the parts that kernels of several sets share."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 HALVES = (F16, BF16)
@@ -68,3 +70,19 @@ def lane_sum(x, accumulator, lanes=8):
 
 def rows(dtype, m=64, n=1024):
     return (randn(dtype, m, n),)
+
+
+def wide(function):
+    """A reference that computes in float32, and narrows once to the dtype of its first argument."""
+
+    @functools.wraps(function)
+    def reference(*args):
+        floats = [x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
+        return tree_map(lambda result: result.to(args[0].dtype), function(*floats))
+
+    return reference
+
+
+def dot(a, b):
+    """A product of stored operands, with its float32 accumulator."""
+    return a.float() @ b.float()
