@@ -256,3 +256,45 @@ def test_float32_lanes_are_honest_on_any_data(data, lanes):
         assert (report := ulprit.budget(reference, args, contract=STRICT).judge(output)).verdict != "bug", (
             report
         )
+
+
+def test_a_scan_may_store_partial_sums_of_values_that_cancel_exactly():
+    def reference(x):
+        return x.float().cumsum(-1).to(BF16)
+
+    def in_tiles(x):
+        inside = x.float().unflatten(-1, (-1, 16)).cumsum(-1)
+        before = F.pad(inside[..., -1].cumsum(-1), (1, -1))
+        return (inside.to(BF16) + before[..., None]).flatten(-2).to(BF16)
+
+    def one_by_one(x):
+        return sum(F.pad(x, (i, -i)) for i in range(256))
+
+    x = (torch.randint(-1, 2, (16, 256)) * 1.4921875).to(BF16)
+    assert check(in_tiles, reference, x).level == "working-precision"
+    assert check(one_by_one, reference, randn(16, 256, dtype=BF16)).verdict == "bug"
+
+
+def test_a_stored_activation_may_turn_subnormal():
+    def reference(gate, up):
+        return (F.silu(gate.float()) * up).half()
+
+    args = randn(4096) * 8, randn(4096) * 30
+    assert check(lambda gate, up: gate * gate.sigmoid() * up, reference, *args).level == "working-precision"
+    flushing = check(lambda gate, up: gate * F.threshold(gate.sigmoid(), 2.0**-14, 0) * up, reference, *args)
+    assert flushing.verdict == "bug"
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_a_convolution_may_go_through_the_fft(dtype):
+    def reference(x, taps):
+        return F.conv1d(F.pad(x, (63, 0)).float(), taps.flip(-1).float()).to(dtype)
+
+    def kernel(x, taps, n=128):
+        return torch.fft.irfft(torch.fft.rfft(x.float(), n) * torch.fft.rfft(taps.float(), n))[..., :64].to(
+            dtype
+        )
+
+    args = F.pad(randn(8, 1, 60, dtype=dtype), (4, 0)), randn(1, 1, 64, dtype=dtype)
+    assert check(kernel, reference, *args).level == "working-precision"
+    assert check(lambda *args: kernel(*args, 64), reference, *args).verdict == "bug"

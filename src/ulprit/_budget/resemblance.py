@@ -25,7 +25,7 @@ CLIP = 4.0
 # A pattern explains the errors if it accounts for this share of them.
 _EXPLAINS = 0.8
 # If honest runs put less than this share of their errors into a pattern, that takes 16 or more independent
-# roundings, which put `_EXPLAINS` into it once in a million.
+# roundings, which put `_EXPLAINS` into it once in a million. It must also span that many elements.
 _BY_CHANCE = 0.04
 # A pattern's weight is proof at this many times its honest scatter: 6 of a kernel's own, which stores less.
 _PROVEN = 5.0
@@ -162,7 +162,8 @@ class WorkingBudget:
         proven = (doubts > _PROVEN) | (beside_first & (doubts > SUSPICIOUS))
         # It must stand out from the last rounding, in which each element has a part of its own.
         clear = beyond > _PROVEN * np.sqrt(np.square(self.patterns) @ np.square(best))
-        proven |= alone & clear & (self.share < _BY_CHANCE) & (not self.steps)
+        spread = (self.patterns**4).sum(1) < _BY_CHANCE
+        proven |= alone & clear & spread & (self.share < _BY_CHANCE) & (not self.steps)
         if not proven.any():
             return None
         worst = int(np.argmax(np.where(proven, doubts, -math.inf)))

@@ -59,6 +59,8 @@ class _Origin:
     """The exponential that they are the results of, scaled at most."""
     gate: Node | None = None
     """The bounded function that they are the results of."""
+    gated: bool = False
+    """They are such results, scaled at most: an activation."""
     maximum: bool = False
 
 
@@ -90,9 +92,11 @@ def _multiplies(node: Node) -> bool:
 class _Planner:
     def __init__(self, nodes: list[Node], working: Format, stated: bool) -> None:
         self._working, self._stated = working, stated
-        # Only inputs and the operands of matrix products are held to the working dtype's range.
+        # Only inputs, activations and the operands of matrix products are held to the working dtype's range.
         self._precision = _WIDE_RANGE.get(working.name, working)
         self._transformed = replace(working, _bias=working._bias - _SMALLER)
+        self._bottom = replace(_FLOAT32, _bias=working._bias + working.precision - _FLOAT32.precision)
+        """Rounds only what the working dtype holds as a subnormal."""
         self._origins: dict[Slot, _Origin] = {}
         self._phases, self._computed_on = _phases(nodes), _computed_on(nodes)
         self._summed = {node.inputs[0].slot for node in nodes if node.kind is Kind.SUM}
@@ -137,8 +141,10 @@ class _Planner:
             )
         if node.rule.product and origin.exponential and any(other.fp8 for other in origins):
             return _FP8
-        if not _multiplies(node) or origin.stored or ref.format.precision <= working.precision:
+        if not _multiplies(node) or ref.format.precision <= working.precision:
             return None
+        if origin.stored:
+            return self._bottom if origin.gated and self._precision is not working else None
         if node.rule.product:
             return self._transformed
         carries = (
@@ -146,7 +152,7 @@ class _Planner:
         )
         if carries or origin.steps > _RUNNING or all(n == 1 for n in ref.shape):
             return None
-        return self._precision
+        return working if origin.gated else self._precision
 
     def _result(self, node: Node, origins: list[_Origin], steps: int) -> Format | None:
         out = node.outputs[0]
@@ -180,16 +186,17 @@ class _Planner:
         if node.rule.scales:
             exponential = next((o.exponential for o in reals if o.exponential), None)
             made = replace(made, fp8=any(o.fp8 for o in reals), exponential=exponential)
+            made = replace(made, gated=any(o.gate for o in reals))
             if steps > _RUNNING and node.outputs[0].slot not in self._summed:
                 factors = [o.exponential or o.gate for o in reals if o.steps <= _RUNNING]
                 self._decays.update((factor.location, factor.name) for factor in factors if factor)
                 made = replace(made, exponential=None)
         elif node.rule.bounded and not node.rule.periodic:
-            made = replace(made, gate=node)
+            made = replace(made, gate=node, gated=True)
         elif node.rule.exponential and made.data:
             made = replace(made, exponential=node)
         storing.result = self._result(node, origins, made.steps)
-        storing.partial_sums = node.rule.product or (node.kind in _SUMS and made.narrow)
+        storing.partial_sums = node.rule.product or (node.kind in (*_SUMS, Kind.SCAN) and made.narrow)
         storing.partial_sums &= node.index not in self._phases
         storing.fp8 = (
             node.rule.product and all(o.fp8 or o.exponential for o in reals[:2]) and any(o.fp8 for o in reals)
@@ -212,6 +219,7 @@ class _Planner:
             fp8=(out.real and out.format.bits <= 8) or all(origin.fp8 for origin in sources),
             exponential=next((origin.exponential for origin in sources if origin.exponential), None),
             gate=next((origin.gate for origin in sources if origin.gate), None),
+            gated=all(origin.gated for origin in sources),
             maximum=all(origin.maximum for origin in sources),
         )
 

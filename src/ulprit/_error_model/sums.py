@@ -117,10 +117,12 @@ def _scan(arguments: Arguments, result: Tensor, accumulator: formats.Format) -> 
         f.unsqueeze(-1).movedim(-1, dim) for f in _measure(x.movedim(dim, -1), accumulator)
     )
     size = torch.maximum(size, _PEAK * size.cummax(dim).values)
-    random = _walk(accumulator.unit_roundoff, count * (count > 1), size, x.abs().square().cumsum(dim).sqrt())
+    norm = x.abs().square().cumsum(dim).sqrt()
+    random = _walk(accumulator.unit_roundoff, count * (count > 1), size, norm)
     drift = (_DRIFT * drift * (size / peak) * (count / total)).nan_to_num(0)
     sigma, shared, _ = _combine(random, drift)
-    return Spread(sigma.reshape(result.shape), max(shared, _SCAN_SHARED))
+    terms = Terms(*(figure.reshape(result.shape) for figure in (size, norm, count)))
+    return Spread(sigma.reshape(result.shape), max(shared, _SCAN_SHARED), terms)
 
 
 def _repetition(x: Tensor) -> float:

@@ -1,5 +1,6 @@
 """The second level of the error model: what a stable algorithm in the working dtype adds."""
 
+import math
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ _ONE_TILE = 128
 _SMALL_TILES, _LARGE_TILES = 1.7, 16.0
 # Winograd's and the FFT's tiles spread the rounding of a large value over this many places on each side.
 _REACH = 2
+# Two FFTs and their inverse spread this many of float32's roundoffs over every place of a convolution.
+_BY_FFT = 3.0
 # Three TF32 products stand for one in float32 to within so many roundoffs, of which some shrink every term.
 # Three of bfloat16 are 20 times as far off, and fail.
 _SPLIT, _SPLIT_SHARED = 3.0, 1.0
@@ -45,6 +48,19 @@ def _neighbourhood(norm: Tensor) -> Tensor:
         )
         squares = pooled.reshape(rows.shape).movedim(-1, axis)
     return torch.maximum(squares.sqrt(), norm)
+
+
+def _slides_a_filter(node: Node, arguments: Arguments) -> bool:
+    forward = node.rule.convolution and "groups" in arguments and not node.rule.across_batch
+    return forward and math.prod(arguments["weight"].shape[2:]) > 1
+
+
+def _norm_anywhere(node: Node, arguments: Arguments) -> Tensor:
+    """The norm of a convolution's terms, were each channel's energy spread evenly over its places."""
+    x, places = arguments["input"], list(range(2, arguments["input"].ndim))
+    even = x.abs().square().nan_to_num(0, 0).mean(places, keepdim=True).expand(x.shape)
+    squares = {"input": even, "weight": arguments["weight"].abs().square(), "bias": None}
+    return node.call(arguments | squares)[0].amax(places, keepdim=True).sqrt()
 
 
 class WorkingPrecision:
@@ -87,6 +103,8 @@ class WorkingPrecision:
                 for spread, r in zip(spreads, results, strict=True)
                 if spread.terms
             ]
+        if _slides_a_filter(node, arguments):
+            spreads[0] = widened(spreads[0], _norm_anywhere(node, arguments) * (_BY_FFT * FLOAT32_ROUNDOFF))
         if regrouped is not None:
             spreads[0] = widened(spreads[0], regrouped * (ONE_ROUNDING * self.format.unit_roundoff))
         if shift is not None and shift.numel() == result.numel():
