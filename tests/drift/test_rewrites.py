@@ -18,7 +18,7 @@ LINES = [
         "y / ((y * y).sum(-1, True) / 64 + 1e-6).sqrt()",
         "y / ((y * y).sum(-1, True) / 63 + 1e-6).sqrt()",
     ),
-    ("y * r.tanh()", "(2 * (2 * r).sigmoid() - 1) * y", "y * r.bfloat16().tanh()"),
+    ("y * r.tanh()", "(2 * r).expm1() / ((2 * r).exp() + 1) * y", "y * r.bfloat16().tanh()"),
     (
         "torch.cat([-y[:, 32:], y[:, :32]], 1)",
         "y.roll(32, 1) * (torch.arange(64) // 32 * 2 - 1)",

@@ -28,6 +28,7 @@ ROUNDING = {
     "a scale moved across a product": """
         y = (x * 0.3) @ w if B else (x @ w) * 0.3
         print(y.tanh())""",
+    "a formula that cancels less": "print((x + 1) * (1 / 3) if B else x / 3 + 1 / 3)",
     "operands swapped": NOISE + "print((y * x if B else x * y).exp())",
     "in place or not": NOISE + "print(y.mul_(3).add_(x) if B else y * 3 + x)",
     "attention": ATTENTION
@@ -74,6 +75,11 @@ BUGS = {
     "a narrow intermediate": (
         "precision",
         "y = x.exp()\nif B: y = y.bfloat16().float()  # here\nprint(y @ w)",
+    ),
+    "a formula that cancels": ("precision", "print(2 * (2 * w).sigmoid() - 1 if B else w.tanh())  # here"),
+    "autocast in the first run": (
+        "precision",
+        "with torch.autocast('cpu', enabled=not B): y = (x @ w).exp()  # here\nprint(y)",
     ),
     "autocast": ("precision", "with torch.autocast('cpu', enabled=B): y = (x @ w).exp()  # here\nprint(y)"),
     "a dropout rate": ("arguments", "torch.manual_seed(0); print(F.dropout(x, 0.2 if B else 0.1))  # here"),
@@ -224,7 +230,7 @@ def test_a_flaw_that_both_builds_have_is_no_drift(tmp_path):
     flawed = [Build(mm=lambda a, b, mm=mm: mm(a, b) * 1.001) for mm in (torch.mm, exact_mm)]
     result = builds(tmp_path, "x @ w", *flawed)
     assert result.verdict == "rounding"
-    assert "Both runs are about as far" in str(result)
+    assert "Both runs are outside the budget in the same way" in str(result)
 
 
 def test_a_term_may_be_rounded_but_a_sum_may_not_be_cut(tmp_path):

@@ -7,7 +7,7 @@ import pkgutil
 from ulprit._aten import table
 from ulprit._aten.rules import Kind, Rule, RuleTable, base_name
 
-__all__ = ["AMBIGUOUS", "CAST", "FOREACH", "TABLE", "Kind", "Rule", "base_name", "rule"]
+__all__ = ["CAST", "FOREACH", "TABLE", "Kind", "Rule", "base_name", "rule"]
 
 FOREACH = "_foreach_"
 TABLE = RuleTable(
@@ -24,4 +24,3 @@ def rule(name: str) -> Rule:
 
 
 CAST = next(rule for rule in TABLE if rule.cast and not rule.overwrites)
-AMBIGUOUS = frozenset(rule.name for rule in TABLE if rule.ambiguous)

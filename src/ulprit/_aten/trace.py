@@ -135,12 +135,6 @@ def replay(op: str, arguments: Plain, written: Sequence[str], tensors: Sequence[
     return _results(rule, result, given, written)
 
 
-def is_pointwise(op: str) -> bool:
-    _, name, overload = op.split(".")
-    tags = getattr(getattr(getattr(torch.ops.aten, name, None), overload, None), "tags", ())
-    return torch.Tag.pointwise in tags or name.startswith(ops.FOREACH)
-
-
 def _generator_state(arguments: Plain, tensors: list[Tensor]) -> str:
     device = tensors[0].device if tensors else arguments.get("device") or torch.device("cpu")
     if arguments.get("generator") is not None:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ulprit._drift.runs import Step
+from ulprit._drift.runs import RecordedOp
 
 Pair = tuple[int, int]
 Keys = NDArray[np.int64]
@@ -21,7 +21,7 @@ _SHAPES, _LINE, _BOTH, _BITS = range(4)
 _WEIGHTS = 1.0, 0.5, 3.0, 4.0
 
 
-def _keys(steps: Sequence[Step], numbers: dict[Hashable, int]) -> Keys:
+def _keys(steps: Sequence[RecordedOp], numbers: dict[Hashable, int]) -> Keys:
     rows = []
     for step in steps:
         values = step.outputs or step.inputs
@@ -94,7 +94,7 @@ def _between(a: Keys, b: Keys, start: Pair, stop: Pair) -> Iterator[Pair]:
             j += _WINDOW // 2
 
 
-def align(a: Sequence[Step], b: Sequence[Step]) -> list[Pair]:
+def align(a: Sequence[RecordedOp], b: Sequence[RecordedOp]) -> list[Pair]:
     numbers: dict[Hashable, int] = {}
     left, right = _keys(a, numbers), _keys(b, numbers)
     if np.array_equal(left[_BOTH], right[_BOTH]):

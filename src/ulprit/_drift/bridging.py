@@ -1,15 +1,18 @@
 """Compares values that the two runs reached by different ops, from the last steps that they share."""
 
 import math
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import NamedTuple
 
 from ulprit._budget.allowance import Floats
-from ulprit._drift import judging, yardstick
-from ulprit._drift.expressions import Expression, to_tensor
-from ulprit._drift.judging import Judgement
-from ulprit._drift.results import Kind
-from ulprit._drift.runs import NotKeptError, Run, Source, Step, Value, same
+from ulprit._contract import Contract
+from ulprit._drift import differences, estimates, judging
+from ulprit._drift.differences import NOT_KEPT, Difference
+from ulprit._drift.exact import Operands, TooLargeError
+from ulprit._drift.expressions import Expression
+from ulprit._drift.results import DriftKind
+from ulprit._drift.runs import NotKeptError, RecordedOp, Run, Value, same
+from ulprit._drift.sizes import distance, relative
 from ulprit._results.verdict import Verdict
 
 # Attention written out, with its masks and its gradient, is about 40 ops.
@@ -18,17 +21,16 @@ _MOST_STEPS = 96
 _MOST_OPENED = 8
 # A few roundings in bfloat16. It only picks what to judge, from this many elements.
 _LOOKS_ALIKE, _SAMPLE = 2.0**-5, 256
-NOT_KEPT = Judgement(
-    Verdict.INCONCLUSIVE,
-    Kind.UNJUDGED,
-    ("Its tensors are not in both recordings. Record with a larger --max-size.",),
-)
+_UNLIKE = Difference(Verdict.BUG, DriftKind.OPS)
 
 
 class Bridge(NamedTuple):
-    judgement: Judgement
+    difference: Difference
     a: Expression
     b: Expression
+    judge: Callable[[], Difference] | None = None
+    """Set if the sides are only known to be other functions. Most such bridges are steps on the way to one
+    that holds, so they count as bugs until the few that remain are judged in full."""
 
 
 class Pairing(NamedTuple):
@@ -40,28 +42,36 @@ class Pairing(NamedTuple):
     """A's numbers of those that differ by more than rounding. Opened, they would be found again."""
 
 
-def bridge(runs: tuple[Run, Run], a: list[Value], b: list[Value], pairing: Pairing) -> Bridge:
+def bridge(
+    runs: tuple[Run, Run],
+    a: list[Value],
+    b: list[Value],
+    pairing: Pairing,
+    contract: Contract,
+    is_tentative: Callable[[Expression], bool],
+) -> Bridge:
+    """`is_tentative` says, from A's side, whether all that matters for now is if the sides are equivalent."""
     first = Expression(runs[0], a, pairing.forward.__contains__)
     second = Expression(runs[1], b, pairing.backward.__contains__)
     first.grow(a, _MOST_STEPS)
     second.grow(b, _MOST_STEPS)
     for x, y in zip(a, b, strict=True):
         if x.shape != y.shape:
-            return Bridge(judging.different_shapes(x.shape, y.shape), first, second)
+            return Bridge(differences.of_shapes(x.shape, y.shape), first, second)
+    within = judging.SAME_FUNCTION if is_tentative(first) else _LOOKS_ALIKE
     own = dict(first.steps), dict(second.steps)
     _open(first, second, pairing)
-    try:
-        found = _judge(first, second, pairing)
-    except NotKeptError:
-        found = NOT_KEPT
+    judge = _judging(first.frozen(), second.frozen(), pairing, contract)
     first.steps, second.steps = own
-    return Bridge(found, first, second)
+    if (found := judge(within)) is not None:
+        return Bridge(found, first, second)
+    return Bridge(_UNLIKE, first, second, lambda: judge(math.inf) or _UNLIKE)
 
 
-def meeting_points(made: Bridge) -> list[tuple[Step, Step]]:
+def meeting_points(made: Bridge) -> list[tuple[RecordedOp, RecordedOp]]:
     """Steps inside a bridge whose results look alike, the latest first. The runs may be one again there."""
 
-    def samples(side: Expression) -> Iterator[tuple[Step, Floats]]:
+    def samples(side: Expression) -> Iterator[tuple[RecordedOp, Floats]]:
         for step in reversed(side.ordered):
             value = step.outputs[0]
             if value.is_float and side.run.keeps(value):
@@ -75,7 +85,7 @@ def meeting_points(made: Bridge) -> list[tuple[Step, Step]]:
         for a, x in samples(made.a)
         for b, y in theirs
         if (a.outputs[0].shape, x.shape) == (b.outputs[0].shape, y.shape)
-        and yardstick.relative(yardstick.distance(x, y), x) <= _LOOKS_ALIKE
+        and relative(distance(x, y), x) <= _LOOKS_ALIKE
     ]
 
 
@@ -93,41 +103,70 @@ def _open(a: Expression, b: Expression, pairing: Pairing) -> None:
         side.grow(side.steps[number].inputs, _MOST_STEPS)
 
 
-def _strangers(side: Expression, other: Run) -> list[Value]:
+def _unshared_inputs(side: Expression, other: Run) -> list[Value]:
     """The inputs that come from no shared step, and whose values the other run never had."""
     loose = [key for key in side.leaves if isinstance(key, Value)]
     return [value for value in loose if value.digest is not None and value.digest not in other.digests]
 
 
-def _judge(a: Expression, b: Expression, pairing: Pairing) -> Judgement:
-    swaps: dict[Source | Value, Value] = {}
-    ours, theirs = _strangers(a, b.run), _strangers(b, a.run)
-    for value in ours:
-        for other in theirs:
-            alike = (value.dtype, value.shape) == (other.dtype, other.shape)
-            if alike and yardstick.estimated(a.run.array(value), b.run.array(other)) == Verdict.ROUNDING:
-                swaps[value] = other
-                theirs.remove(other)
-                break
-    # A lone number on one side is a constant of its formula.
-    unknown = [
-        v
-        for v in ours + theirs
-        if v not in swaps and (v.source or math.prod(v.shape) > 1 or (ours and theirs))
-    ]
-    for key, value in a.leaves.items():
+def _crossed(
+    side: Expression, other: Run, partners: Mapping[int, int], alike: Mapping[Value, Value]
+) -> tuple[Operands, bool]:
+    """The other run's values for the inputs of `side`, and whether each shared step gave one that fits."""
+    operands, fits = [], True
+    for key, value in side.leaves.items():
+        theirs = alike.get(value) if isinstance(key, Value) else None
         if isinstance(key, tuple):
-            outputs = b.run.steps[pairing.forward[key[0]]].outputs
-            if key[1] >= len(outputs) or (outputs[key[1]].dtype, outputs[key[1]].shape) != (
-                value.dtype,
-                value.shape,
-            ):
-                unknown.append(value)
-            elif not same(a.run, value, b.run, outputs[key[1]]):
-                swaps[key] = outputs[key[1]]
-    crossed = [to_tensor(b.run, swaps[k]) if k in swaps else to_tensor(a.run, v) for k, v in a.leaves.items()]
-    found = judging.other_ops(a, b, crossed if swaps else None)
-    if unknown and found.kind == Kind.OPS:
-        why = "The ops start from values that the other run lacks, and whose making cannot be followed."
-        return found.but(Verdict.INCONCLUSIVE, Kind.UNJUDGED, why)
-    return found
+            outputs = other.steps[partners[key[0]]].outputs[key[1] : key[1] + 1]
+            theirs = next((v for v in outputs if (v.dtype, v.shape) == (value.dtype, value.shape)), None)
+            fits &= theirs is not None
+        if theirs is None or same(side.run, value, other, theirs):
+            operands.append((side.run, value))
+        else:
+            operands.append((other, theirs))
+    return operands, fits
+
+
+def _alike_inputs(a: Run, ours: list[Value], b: Run, theirs: list[Value]) -> dict[Value, Value]:
+    """Pairs inputs that differ by no more than rounding."""
+    alike: dict[Value, Value] = {}
+    for value in filter(a.keeps, ours):
+        for other in filter(b.keeps, theirs):
+            fits = (value.dtype, value.shape) == (other.dtype, other.shape) and other not in alike.values()
+            if fits and estimates.verdict(a.array(value), b.array(other)) == Verdict.ROUNDING:
+                alike[value] = other
+                break
+    return alike
+
+
+def _judging(
+    a: Expression, b: Expression, pairing: Pairing, contract: Contract
+) -> Callable[[float], Difference | None]:
+    """`judging.other_ops` for a given `within`, with the steps paired as they are now."""
+    ours, theirs = _unshared_inputs(a, b.run), _unshared_inputs(b, a.run)
+    try:
+        alike = _alike_inputs(a.run, ours, b.run, theirs)
+    except NotKeptError:
+        return lambda _: NOT_KEPT
+    theirs = [value for value in theirs if value not in alike.values()]
+    # A lone number on one side is a constant of its formula.
+    unknown = any(
+        v not in alike and (v.source or math.prod(v.shape) > 1 or (ours and theirs)) for v in ours + theirs
+    )
+    forward, fits = _crossed(a, b.run, pairing.forward, alike)
+    backward, _ = _crossed(b, a.run, pairing.backward, {y: x for x, y in alike.items()})
+    certain = fits and not unknown
+
+    def judge(within: float) -> Difference | None:
+        try:
+            found = judging.other_ops(a, b, (forward, backward), contract, within if certain else math.inf)
+        except NotKeptError:
+            return NOT_KEPT
+        except TooLargeError:
+            return judging.TOO_LARGE
+        if found is not None and not certain and found.kind == DriftKind.OPS:
+            why = "The ops start from values that the other run lacks, and whose making cannot be followed."
+            return found.but(Verdict.INCONCLUSIVE, DriftKind.UNJUDGED, why)
+        return found
+
+    return judge

@@ -1,22 +1,24 @@
 """`ulprit diff` for two recordings."""
 
 import bisect
-import dataclasses
 import importlib.util
 import math
-from collections import Counter
 from typing import TYPE_CHECKING
 
+from ulprit._contract import Contract
 from ulprit._drift import alignment
-from ulprit._drift.results import HEADLINES, Drift, OpDiff
+from ulprit._drift.results import HEADLINES, Drift, DriftKind, OpDiff
 from ulprit._drift.runs import Run
 from ulprit._errors import UsageError
 from ulprit._results.text import plural
-from ulprit._results.verdict import Verdict, worst
+from ulprit._results.verdict import Verdict, loosest, worst
 from ulprit._runtime import terminal
 
 if TYPE_CHECKING:
-    from ulprit._drift.walk import Finding, Walk
+    from ulprit._drift.walk import Attribution, Walk
+
+# Naming a cause takes seconds, and later bugs often have the cause of the first.
+_DIAGNOSED = 3
 
 
 def require_torch(purpose: str) -> None:
@@ -24,37 +26,56 @@ def require_torch(purpose: str) -> None:
         raise UsageError(f"{purpose} needs PyTorch: install ulprit with its [torch] extra.")
 
 
-def _op(finding: "Finding") -> OpDiff:
-    step, judgement = finding.b if finding.by_b else finding.a or finding.b, finding.judgement
+def _op(attribution: "Attribution", count: int, diagnose: bool) -> OpDiff:
+    step, found = (
+        attribution.b if attribution.by_b else attribution.a or attribution.b,
+        attribution.difference,
+    )
     assert step is not None
+    diagnosis = found.diagnose() if diagnose and found.diagnose else None
+    notes = list(found.notes)
+    if diagnosis is not None:
+        notes.append(f"Cause: {diagnosis.cause}. Evidence: {diagnosis.evidence}")
+        if diagnosis.contract:
+            notes.append(f"If this is intended, give --contract a ulprit.{diagnosis.contract}.")
     return OpDiff(
         op=step.name,
-        index_a=finding.a.number if finding.a else None,
-        index_b=finding.b.number if finding.b else None,
+        verdict=found.verdict,
+        kind=found.kind,
+        index_a=attribution.a.number if attribution.a else None,
+        index_b=attribution.b.number if attribution.b else None,
         location=step.location,
-        location_b=finding.b.location if finding.b else None,
+        location_b=attribution.b.location if attribution.b else None,
         called_from=step.called_from,
         code=step.code,
-        **{name: value for name, value in vars(judgement).items() if name != "equivalent"},
+        inherited=found.inherited,
+        added=found.added,
+        error_a=found.error_a,
+        error_b=found.error_b,
+        nearer=found.nearer,
+        count=count,
+        notes=tuple(notes),
+        level=found.level if found.verdict == Verdict.ROUNDING else None,
+        cause=diagnosis.cause if diagnosis else None,
     )
 
 
-def _by_line(findings: "list[Finding]", pairs: list[alignment.Pair]) -> list[OpDiff]:
-    def place(finding: "Finding") -> float:
+def _by_line(attributions: "list[Attribution]", pairs: list[alignment.Pair]) -> list[OpDiff]:
+    def place(attribution: "Attribution") -> float:
         """In A's numbers. A stretch of ops is judged only when its result is read, perhaps much later."""
-        if finding.a is not None and not finding.by_b:
-            return finding.a.number
-        assert finding.b is not None
-        before = bisect.bisect_right(pairs, finding.b.number, key=lambda pair: pair[1])
+        if attribution.a is not None and not attribution.by_b:
+            return attribution.a.number
+        assert attribution.b is not None
+        before = bisect.bisect_right(pairs, attribution.b.number, key=lambda pair: pair[1])
         return pairs[before - 1][0] + 0.5 if before else -1
 
-    firsts: dict[object, OpDiff] = {}
-    counts: Counter[object] = Counter()
-    for op in (_op(finding) for finding in sorted(findings, key=place) if finding.stands):
-        key = op.op, op.location, op.verdict, op.kind
-        firsts.setdefault(key, op)
-        counts[key] += 1
-    return [dataclasses.replace(op, count=counts[key]) for key, op in firsts.items()]
+    groups: dict[object, list[Attribution]] = {}
+    for attribution in sorted(attributions, key=place):
+        if attribution.stands:
+            op = _op(attribution, 1, diagnose=False)
+            groups.setdefault((op.op, op.location, op.verdict, op.kind, op.level), []).append(attribution)
+    bugs = [group[0] for group in groups.values() if group[0].difference.verdict == Verdict.BUG]
+    return [_op(group[0], len(group), group[0] in bugs[:_DIAGNOSED]) for group in groups.values()]
 
 
 def _blind_spots(a: Run, b: Run) -> list[str]:
@@ -88,17 +109,17 @@ def _identical(a: Run, b: Run) -> bool:
     )
 
 
-def compare(a: Run, b: Run, names: tuple[str, str]) -> Drift:
+def compare(a: Run, b: Run, names: tuple[str, str], contract: Contract | None = None) -> Drift:
     ops, notes, matched, differing = list[OpDiff](), list[str](), len(a.steps), 0
     if not _identical(a, b):
         require_torch("Comparing recordings that differ")
         from ulprit._drift.walk import Walk
 
-        pairs, walk = alignment.align(a.steps, b.steps), Walk(a, b)
+        pairs, walk = alignment.align(a.steps, b.steps), Walk(a, b, contract or Contract())
         with terminal.progress("Judging ops", len(pairs)) as advance:
             walk.go(pairs, advance)
         ops, notes, matched, differing = (
-            _by_line(walk.findings, pairs),
+            _by_line(walk.attributions, pairs),
             _notes(walk, a, b),
             len(pairs),
             walk.differing,
@@ -114,6 +135,9 @@ def compare(a: Run, b: Run, names: tuple[str, str]) -> Drift:
         summary = f"the runs differ only by rounding, first in {lead.title}"
     else:
         summary = HEADLINES[lead.kind].format(lead.title)
+        summary += (
+            f": {lead.cause.replace('-', ' ')}" if lead.cause and lead.kind != DriftKind.ARGUMENTS else ""
+        )
     return Drift(
         verdict=verdict,
         summary=summary,
@@ -123,6 +147,7 @@ def compare(a: Run, b: Run, names: tuple[str, str]) -> Drift:
         first_difference=ops[0] if ops else None,
         first_beyond_rounding=lead if verdict == Verdict.BUG else None,
         ops=tuple(ops),
+        level=loosest(op.level for op in ops) if verdict == Verdict.ROUNDING else None,
         matched=matched,
         differing=differing,
         only_in_a=len(a.steps) - matched,

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulprit._aten import ops
-from ulprit._drift.runs import NotKeptError, Run, Step, Value
-from ulprit._drift.yardstick import distance, flat, relative
+from ulprit._drift.runs import NotKeptError, RecordedOp, Run, Value
+from ulprit._drift.sizes import distance, flat, relative
 
 # A square or a product of a few values has up to this many times their relative difference.
 _GAIN = 4.0
@@ -50,7 +49,7 @@ def _outline(argument: Any) -> Any:
     return "nan" if argument != argument else argument
 
 
-def changed_arguments(a: Step, b: Step) -> Iterator[ArgumentChange]:
+def changed_arguments(a: RecordedOp, b: RecordedOp) -> Iterator[ArgumentChange]:
     first, second = a.options, b.options
     for name in first | second:
         if _outline(first.get(name)) != _outline(second.get(name)):
@@ -63,7 +62,7 @@ class Escapes:
         self._gaps: list[float] = []
         self.drift = 0.0
         """The largest relative difference of floats that Python could compute with."""
-        self.result: tuple[float, Step] | None = None
+        self.result: tuple[float, RecordedOp] | None = None
         """The largest relative difference of floats that left PyTorch in any way."""
         self.fork: str | None = None
         """Why the runs may have taken different paths since."""
@@ -74,10 +73,10 @@ class Escapes:
         if differing:
             self.fork = f"The runs drew different numbers from {self.unseeded}, which may be why."
 
-    def add(self, step: Step, a: Value, b: Value) -> None:
+    def add(self, step: RecordedOp, a: Value, b: Value) -> None:
         """Note an input that differs, of a step that gives its result to Python."""
         size = math.inf
-        if a.is_float and b.is_float and a.shape == b.shape and not ops.rule(step.name).compares:
+        if a.is_float and b.is_float and a.shape == b.shape and not step.rule.compares:
             try:
                 first, second = flat(self._runs[0].array(a)), flat(self._runs[1].array(b))
             except NotKeptError:

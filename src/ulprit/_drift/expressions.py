@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ulprit._aten import trace
-from ulprit._drift.runs import Run, Source, Step, Value
+from ulprit._drift.runs import RecordedOp, Run, Source, Value
 from ulprit._values import arrays
 
 
@@ -32,7 +32,7 @@ def _view(tensor: Tensor, whole: Value, part: Value) -> Tensor:
     return flat.as_strided(part.shape, part.strides, flat.storage_offset() + part.offset - whole.offset)
 
 
-def outputs_of(step: Step) -> list[Value]:
+def outputs_of(step: RecordedOp) -> list[Value]:
     """The step's outputs as a later step would read them."""
     return [
         Value(v.dtype, v.shape, v.strides, v.offset, v.digest, (step.number, index))
@@ -47,7 +47,7 @@ class Expression:
     run: Run
     results: list[Value]
     shared: Callable[[int], bool] = lambda _: False
-    steps: dict[int, Step] = field(default_factory=dict)
+    steps: dict[int, RecordedOp] = field(default_factory=dict)
 
     def _link(self, value: Value) -> Source | None:
         if value.digest is None or value.source is None:
@@ -76,7 +76,7 @@ class Expression:
         return source if source is not None and self.shared(source[0]) else value
 
     @property
-    def ordered(self) -> list[Step]:
+    def ordered(self) -> list[RecordedOp]:
         return [self.steps[number] for number in sorted(self.steps)]
 
     @property
@@ -88,6 +88,14 @@ class Expression:
 
     def tensors(self) -> list[Tensor]:
         return [to_tensor(self.run, value) for value in self.leaves.values()]
+
+    def recorded(self) -> list[arrays.Array]:
+        return [self.run.array(value) for value in self.results]
+
+    def frozen(self) -> "Expression":
+        """A copy that stays as it is while more steps are paired."""
+        shared = frozenset(key[0] for key in self.leaves if isinstance(key, tuple))
+        return Expression(self.run, self.results, shared.__contains__, dict(self.steps))
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         known = dict(zip(self.leaves, tensors, strict=True))
@@ -104,5 +112,5 @@ class Expression:
         return [read(value) for value in self.results]
 
 
-def single(run: Run, step: Step, results: list[Value]) -> Expression:
+def single(run: Run, step: RecordedOp, results: list[Value]) -> Expression:
     return Expression(run, results, steps={step.number: step})

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ulprit._contract import Contract
 from ulprit._drift import comparison, runs
 from ulprit._drift.results import Drift, Tried
 from ulprit._errors import UsageError
@@ -77,14 +78,16 @@ def _changes_like(last: Drift) -> Callable[[Drift], bool]:
     return lambda result: result.verdict in (last.verdict, Verdict.BUG)
 
 
-def search(setups: Sequence[Setup], run: Callable[[int], runs.Run]) -> Drift:
+def search(
+    setups: Sequence[Setup], run: Callable[[int], runs.Run], contract: Contract | None = None
+) -> Drift:
     """Compares the first with the last, or with the first in between that has changed as the last has."""
     first, results, versions = run(0), dict[int, Drift](), dict[int, str]()
 
     def result(index: int) -> Drift:
         other = run(index)
         versions[index] = other.environment.get("torch", "")
-        results[index] = comparison.compare(first, other, (str(setups[0]), str(setups[index])))
+        results[index] = comparison.compare(first, other, (str(setups[0]), str(setups[index])), contract)
         return results[index]
 
     good, bad = 0, len(setups) - 1

@@ -1,4 +1,4 @@
-"""Runs a script and writes its ops on a tape."""
+"""Runs a script and stores its ops."""
 
 import json
 import linecache
@@ -11,24 +11,24 @@ from typing import Any, NamedTuple
 
 from ulprit._aten import sites, trace
 from ulprit._aten.sites import SourceLine
-from ulprit._drift.tape import Tape
+from ulprit._drift.store import StepStore
 from ulprit._runtime import environment, scripts
 
 _COMPILED = "code under torch.compile ran eagerly, so its compiled kernels were not seen"
 _SOURCE_WIDTH = 160
 
 
-class Taken(NamedTuple):
+class RecordedScript(NamedTuple):
     metadata: dict[str, Any]
     steps: bytes
     contents: dict[str, bytes]
 
 
-class _TapeWriter:
-    def __init__(self, script: str, tape: Tape) -> None:
+class _StepWriter:
+    def __init__(self, script: str, store: StepStore) -> None:
         self.blind_spots: dict[str, None] = {}
         self.settings: dict[str, dict[str, None]] = {}
-        self._script, self._tape = os.path.abspath(script), tape
+        self._script, self._store = os.path.abspath(script), store
         self._sites: dict[object, dict[str, str]] = {}
 
     def blind(self, reason: str) -> None:
@@ -42,7 +42,7 @@ class _TapeWriter:
             self._sites[site] = _describe(*site[1:])
             for name, value in environment.settings().items():
                 self.settings.setdefault(name, {})[value] = None
-        return self._tape.add(step | self._sites[site], contents, site)
+        return self._store.add(step | self._sites[site], contents, site)
 
     def _lines(self) -> tuple[SourceLine | None, SourceLine | None]:
         """The innermost line outside PyTorch, and the innermost line of the script."""
@@ -75,22 +75,22 @@ def _host_generators() -> dict[str, str]:
     return {name: trace.digest(repr(state).encode()) for name, state in states.items()}
 
 
-def record(script: str, args: Sequence[str], limit: int) -> Taken:
+def record(script: str, args: Sequence[str], limit: int) -> RecordedScript:
     """Runs the script in this process. If it raises, its traceback is printed and its steps are kept."""
     metadata: dict[str, Any] = {"script": os.path.basename(script), "args": list(args), "limit": limit}
     # The header holds JSON inside JSON, which doubles each escape.
-    tape = Tape(limit, len(json.dumps(json.dumps(metadata))))
-    writer, process, unused = _TapeWriter(script, tape), os.getpid(), _host_generators()
+    store = StepStore(limit, len(json.dumps(json.dumps(metadata))))
+    writer, process, unused = _StepWriter(script, store), os.getpid(), _host_generators()
     outcome = scripts.run(script, args, trace.Tracer(writer).tracing())
     outcome.print_error()
     if os.getpid() != process:
         sys.exit(outcome.status)
-    if tape.full:
-        writer.blind(f"the size limit ended the recording after {tape.count:,} ops")
+    if store.ended_by:
+        writer.blind(f"the {store.ended_by} ended the recording after {store.count:,} ops")
     metadata |= {
         "status": outcome.status,
-        "steps": tape.count,
-        "dropped": tape.dropped,
+        "steps": store.count,
+        "dropped": store.dropped,
         "blind_spots": list(writer.blind_spots),
         "environment": environment.installation(environment.FRAMEWORKS + environment.LIBRARIES)
         | {name: ", ".join(v) for name, v in writer.settings.items()},
@@ -98,7 +98,7 @@ def record(script: str, args: Sequence[str], limit: int) -> Taken:
             name: state for name, state in _host_generators().items() if state != unused.get(name)
         },
     }
-    return Taken(metadata, tape.finish(), tape.contents)
+    return RecordedScript(metadata, store.finish(), store.contents)
 
 
 def record_for_parent(spool: str, limit: str, script: str, *args: str) -> None:

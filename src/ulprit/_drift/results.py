@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from ulprit._results.text import plural, printable
-from ulprit._results.verdict import Verdict
+from ulprit._results import text
+from ulprit._results.base import VerdictResult
+from ulprit._results.verdict import Cause, Level, Verdict
 
 # More than a screenful helps nobody; --json and --html list every line.
 _LISTED = 8
 
 
-class Kind(StrEnum):
+class DriftKind(StrEnum):
     ROUNDING = "rounding"
     KERNEL = "kernel"
     SPECIAL_VALUES = "special-values"
@@ -24,16 +25,16 @@ class Kind(StrEnum):
 
 
 HEADLINES = {
-    Kind.ROUNDING: "{} differs by rounding",
-    Kind.KERNEL: "{} differs by more than rounding",
-    Kind.SPECIAL_VALUES: "{} changed how it overflows or where it gives NaN",
-    Kind.PRECISION: "{} changed its precision",
-    Kind.ARGUMENTS: "{} has different arguments",
-    Kind.OPS: "the runs compute different things up to {}",
-    Kind.SHAPE: "{} changed its shape",
-    Kind.RANDOM: "the runs have different random inputs, from {}",
-    Kind.INPUTS: "the runs have different inputs, first read by {}",
-    Kind.UNJUDGED: "{} differs and could not be judged",
+    DriftKind.ROUNDING: "{} differs by rounding",
+    DriftKind.KERNEL: "{} differs by more than rounding",
+    DriftKind.SPECIAL_VALUES: "{} changed how it overflows or where it gives NaN",
+    DriftKind.PRECISION: "{} changed its precision",
+    DriftKind.ARGUMENTS: "{} has different arguments",
+    DriftKind.OPS: "the runs compute different things up to {}",
+    DriftKind.SHAPE: "{} changed its shape",
+    DriftKind.RANDOM: "the runs have different random inputs, from {}",
+    DriftKind.INPUTS: "the runs have different inputs, first read by {}",
+    DriftKind.UNJUDGED: "{} differs and could not be judged",
 }
 
 
@@ -43,7 +44,7 @@ class OpDiff:
 
     op: str
     verdict: Verdict
-    kind: Kind
+    kind: DriftKind
     index_a: int | None
     index_b: int | None
     location: str | None
@@ -58,6 +59,9 @@ class OpDiff:
     count: int = 1
     """How often this op on this line had this verdict. The figures are those of the first time."""
     notes: tuple[str, ...] = ()
+    level: Level | None = None
+    """For rounding against a budget: the level that it needed."""
+    cause: Cause | None = None
 
     @property
     def title(self) -> str:
@@ -70,6 +74,8 @@ class OpDiff:
         if self.called_from:
             lines.append(f"Called from {self.called_from}.")
         lines += self.notes
+        if self.level == Level.WORKING:
+            lines.append("It is within the budget of working precision only.")
         if self.inherited is not None and self.added is not None:
             lines.append(f"Relative difference: {self.inherited:.2g} inherited, {self.added:.2g} added here.")
         elif self.added is not None:
@@ -89,8 +95,8 @@ class Tried:
     changed: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Drift:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Drift(VerdictResult):
     verdict: Verdict
     summary: str
     a: str
@@ -107,6 +113,8 @@ class Drift:
     notes: tuple[str, ...]
     first_changed: str | None = None
     tried: tuple[Tried, ...] = ()
+    level: Level | None = None
+    """For rounding: the loosest level that any op needed against its budget."""
 
     def remarks(self) -> list[str]:
         alone = [f"{n:,} only in {side}" for side, n in (("A", self.only_in_a), ("B", self.only_in_b)) if n]
@@ -145,7 +153,6 @@ class Drift:
         lines += [line for _, line in sorted(others, key=lambda other: other[0])[:_LISTED]]
         if len(others) > _LISTED:
             lines.append(
-                f"... and {plural(len(others) - _LISTED, 'more op')}; --json and --html list them all."
+                f"... and {text.plural(len(others) - _LISTED, 'more op')}; --json and --html list them all."
             )
-        body = "".join(f"\n  {printable(line)}" for line in (*lines, *self.remarks()))
-        return f"{self.verdict}: {printable(self.summary)}\n{body}"
+        return text.message(self._headline(), [*lines, *self.remarks()])

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ulprit._aten import ops
-from ulprit._drift.tape import INFLATE_LIMIT
+from ulprit._drift.store import INFLATE_LIMIT, MOST_OPS
 from ulprit._errors import UsageError
 from ulprit._readers import model, safetensors_files
 from ulprit._values import arrays as _arrays
@@ -85,7 +85,7 @@ class Value:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Step:
+class RecordedOp:
     number: int
     op: str
     arguments: dict[str, Any]
@@ -99,11 +99,13 @@ class Step:
     called_from: str | None = None
 
     @property
-    def name(self) -> str:
+    def rule(self) -> ops.Rule:
         namespace, name, _ = self.op.split(".")
-        if name == "_local_scalar_dense":
-            return "item"
-        return ops.base_name(name) if namespace in ("aten", "python") else f"{namespace}::{name}"
+        return ops.rule(ops.base_name(name) if namespace in ("aten", "python") else f"{namespace}::{name}")
+
+    @property
+    def name(self) -> str:
+        return self.rule.known_as or self.rule.name
 
     @property
     def replayable(self) -> bool:
@@ -132,7 +134,7 @@ class NotKeptError(Exception):
 @dataclass(eq=False)
 class Run:
     path: Path
-    steps: list[Step]
+    steps: list[RecordedOp]
     status: int
     args: list[str]
     environment: dict[str, str]
@@ -217,10 +219,14 @@ def save(path: Path, metadata: dict[str, Any], steps: bytes, contents: dict[str,
 
 def load(path: Path) -> Run:
     stored = safetensors_files.load(path, kind=KIND)
-    about, steps = stored.metadata, list[Step]()
+    about, steps = stored.metadata, list[RecordedOp]()
     with model.naming(path):
         try:
-            for line in _lines(stored.arrays[_STEPS].bits.tobytes()):
+            if about["steps"] > MOST_OPS:
+                raise UsageError(f"it has {about['steps']:,} ops; the limit is {MOST_OPS:,}.")
+            lines = _lines(stored.arrays[_STEPS].bits.tobytes())
+            _require(len(lines) <= about["steps"])
+            for line in lines:
                 steps.append(_step(json.loads(line), steps))
             _require(len(steps) == about["steps"])
             environment, generators = (
@@ -257,7 +263,7 @@ def _typed(value: Any, *kinds: type) -> Any:
     return value
 
 
-def _value(data: dict[str, Any], earlier: list[Step]) -> Value:
+def _value(data: dict[str, Any], earlier: list[RecordedOp]) -> Value:
     shape, strides, source = tuple(data["shape"]), tuple(data["strides"]), data.get("source")
     _require(len(shape) == len(strides))
     _require(all(type(n) is int and n >= 0 for n in (*shape, *strides, data["offset"], *(source or ()))))
@@ -268,11 +274,11 @@ def _value(data: dict[str, Any], earlier: list[Step]) -> Value:
     return Value(_typed(data["dtype"], str), shape, strides, data["offset"], digest, source, "lazy" in data)
 
 
-def _step(data: dict[str, Any], earlier: list[Step]) -> Step:
+def _step(data: dict[str, Any], earlier: list[RecordedOp]) -> RecordedOp:
     inputs, outputs = (tuple(_value(value, earlier) for value in data[key]) for key in ("inputs", "outputs"))
     texts = {k: _typed(data[k], str) for k in ("generator", "location", "code", "called_from") if k in data}
     written = tuple(data.get("written", ()))
-    step = Step(len(earlier), data["op"], data["arguments"], inputs, outputs, written, **texts)
+    step = RecordedOp(len(earlier), data["op"], data["arguments"], inputs, outputs, written, **texts)
     _require(step.op.count(".") == 2 and len(step.tensors(*step.arguments)) == len(inputs))
     _require(step.arguments.keys() >= set(written))
     return step

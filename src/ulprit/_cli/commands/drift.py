@@ -11,7 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ulprit._cli import output
+from ulprit import _contract
+from ulprit._cli import output, targets
 from ulprit._cli.commands.record import add_max_size
 from ulprit._errors import UsageError
 from ulprit._results.verdict import EXIT_STATUS
@@ -44,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         add(f"--env-{side}", metavar="NAME=VALUE", type=_variable, action="append", default=[], help=about)
     add("--keep", metavar="FOLDER", type=Path, help="keep the recordings there, as 0.run, 1.run and so on")
     add_max_size(parser)
+    add("--contract", metavar="FILE.py:NAME", help="a ulprit.Contract that says what an op may do")
     add("--json", action="store_true", help="print one JSON object")
     add("--html", metavar="FILE", type=Path, help="also write a self-contained page")
 
@@ -58,10 +60,10 @@ def show(result: "Drift", options: argparse.Namespace) -> int:
 def _write_page(result: "Drift", path: Path) -> None:
     from ulprit import _html
 
-    header = ("Op", "Line", "Verdict", "Kind", "Times", "Inherited", "Added", "Nearer")
+    header = ("Op", "Line", "Verdict", "Kind", "Cause", "Times", "Inherited", "Added", "Nearer")
     rows = [
         (
-            *(op.op, op.location, op.verdict, op.kind, f"{op.count:,}"),
+            *(op.op, op.location, op.verdict, op.kind, op.cause, f"{op.count:,}"),
             *(None if size is None else f"{size:.2g}" for size in (op.inherited, op.added)),
             op.nearer and op.nearer.upper(),
         )
@@ -87,6 +89,8 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"There is no script {options.script}.")
     if len(options.python) == 1 and not (options.env_a or options.env_b):
         raise UsageError("Give --python once for each run, or --env-a or --env-b to vary a setting.")
+    with targets.printing_to_stderr():
+        contract = _contract.resolve(targets.load(options.contract) if options.contract else None)
     pythons = [interpreters.find(python) for python in options.python] or [sys.executable]
     setups = [
         interpreters.Setup(python, dict(options.env_b if index else options.env_a))
@@ -103,5 +107,6 @@ def run(options: argparse.Namespace) -> int:
             lambda i: interpreters.record(
                 setups[i], options.script, options.args, options.max_size, paths[i]
             ),
+            contract,
         )
     return show(result, options)

@@ -1,7 +1,6 @@
 """Record the PyTorch ops of an unchanged script, for `ulprit diff` to compare with another run."""
 
 import argparse
-import math
 import sys
 from pathlib import Path
 
@@ -11,15 +10,17 @@ from ulprit._results.verdict import EXIT_MISUSE
 _DEFAULT_MIB = 512
 # Twice what the header and a block of the list of ops can take.
 _LEAST_MIB = 0.1
+# The weights and activations of a model of 8 billion parameters in float32 fit in this.
+_MOST_MIB = 1 << 16
 
 
 def _bytes(text: str) -> int:
     try:
-        if _LEAST_MIB <= (value := float(text)) < math.inf:
+        if _LEAST_MIB <= (value := float(text)) <= _MOST_MIB:
             return int(value * 2**20)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of at least {_LEAST_MIB}")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from {_LEAST_MIB} to {_MOST_MIB}")
 
 
 def add_max_size(parser: argparse.ArgumentParser) -> None:

@@ -8,21 +8,23 @@ from typing import Any
 
 # What a file's header takes for one tensor, and for all else: the environment and the script's arguments.
 _ENTRY, _HEADER = 128, 16 << 10
-# The most that the steps may inflate to, which is about a million ops. Loading them takes twice as much.
+# The most that the steps may inflate to. Loading them takes twice as much.
 INFLATE_LIMIT = 512 << 20
+# At about 500 bytes for each, this many fill that limit. A training step of a large model has some 20,000.
+MOST_OPS = 1_000_000
 # Flushing this often bounds what the compressor holds back, and costs under 2% in size.
 _FLUSH = 16 << 10
 
 
-class Tape:
+class StepStore:
     """Every step keeps its digests. Tensors go first from the source line and op that have asked for the most
     bytes, so a loop loses its later rounds and a line after the loop still gets its share."""
 
     def __init__(self, limit: int, header: int = 0) -> None:
         self.count = 0
         self.contents: dict[str, bytes] = {}
-        self.full = False
-        """Whether the steps alone have used up their half of the limit."""
+        self.ended_by: str | None = None
+        """The limit that was reached, after which no step is taken."""
         self._limit = limit - _HEADER - header
         self._compressor, self._table = zlib.compressobj(1), bytearray()
         self._inflated = self._pending = self._held = 0
@@ -33,8 +35,12 @@ class Tape:
     def add(self, step: dict[str, Any], contents: dict[str, memoryview], site: object) -> int | None:
         line = json.dumps(step, separators=(",", ":")).encode() + b"\n"
         table = len(self._table) + self._pending + len(line)
-        self.full = self.full or 2 * table > self._limit or self._inflated + len(line) > INFLATE_LIMIT
-        if self.full:
+        # The steps alone may take half of the size.
+        if 2 * table > self._limit or self._inflated + len(line) > INFLATE_LIMIT:
+            self.ended_by = self.ended_by or "size limit"
+        elif self.count == MOST_OPS:
+            self.ended_by = "limit on ops"
+        if self.ended_by:
             return None
         self._table += self._compressor.compress(line)
         self._inflated += len(line)
