@@ -18,6 +18,23 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="Compare providers with native under fixed tolerances.",
     )
+    add(
+        "--ulprit-also",
+        action="append",
+        metavar="FAMILY",
+        help="Search a family that is off by default, too.",
+    )
+    add("--ulprit-seconds", type=float, metavar="SECONDS", help="The time limit of each search.")
+    add(
+        "--ulprit-strict", action="store_true", help="Count only the errors of native as written as rounding."
+    )
+    add(
+        "--ulprit-resolution",
+        type=float,
+        metavar="R",
+        help="A pass that could miss this relative error is inconclusive.",
+    )
+    add("--ulprit-no-diagnose", action="store_true", help="Report bugs sooner, without their causes.")
     add("--ulprit-seed", type=int, default=0, metavar="N", help="The seed of every op's inputs (default: 0).")
     add("--ulprit-device", metavar="DEVICE", help="The default device of input generators, such as cuda.")
     add("--ulprit-isolate", action="store_true", help="Run op tests in a worker process, with a time limit.")
@@ -104,8 +121,19 @@ _LOADER = pytest.StashKey[_Loader]()
 def _validate(config: pytest.Config) -> None:
     if config.getoption("ulprit_stress") and config.getoption("ulprit_tolerances"):
         raise pytest.UsageError("--ulprit-stress uses derived budgets, so it excludes --ulprit-tolerances.")
-    if not 0 < config.getoption("ulprit_timeout") < math.inf:
-        raise pytest.UsageError("--ulprit-timeout must be a number of seconds above zero.")
+    for flag in ("--ulprit-also", "--ulprit-seconds"):
+        if config.getoption(flag) is not None and not config.getoption("ulprit_stress"):
+            raise pytest.UsageError(f"{flag} needs --ulprit-stress.")
+    resolution = config.getoption("ulprit_resolution")
+    if config.getoption("ulprit_tolerances") and (
+        config.getoption("ulprit_strict") or resolution is not None
+    ):
+        raise pytest.UsageError("--ulprit-tolerances excludes --ulprit-strict and --ulprit-resolution.")
+    if resolution is not None and not 0 <= resolution < math.inf:
+        raise pytest.UsageError("--ulprit-resolution must be a relative error from 0 up, such as 0.01.")
+    for flag in ("--ulprit-timeout", "--ulprit-seconds"):
+        if config.getoption(flag) is not None and not 0 < config.getoption(flag) < math.inf:
+            raise pytest.UsageError(f"{flag} must be a number of seconds above zero.")
     if not 0 <= config.getoption("ulprit_seed") < 2**32:
         raise pytest.UsageError("--ulprit-seed must be from 0 to 2**32 - 1.")
     report = config.getoption("ulprit_report")

@@ -32,7 +32,19 @@ def no_tail(x):
 def no_gradient(x):
     return reference(x / 2 + x.detach() / 2)
 
-def make(dtype, rows=8, n=256):
+def in_place(x):
+    return reference(x.mul_(-1)).neg()
+
+def wide(x):
+    return x.float().sum(-1)
+
+def prescaled(x):
+    return reference((x / 3).float() * 3).to(x.dtype)
+
+def exits(x):
+    raise SystemExit(0)
+
+def make(dtype, rows=128, n=256):
     return (torch.randn(rows, n).to(dtype),)
 
 def make_half(dtype=torch.float16):
@@ -86,6 +98,41 @@ def test_stress_gradients_and_contract(check):
         assert check(f"sums.py:{kernel}", "--dtype=half", *option)[0] == given
 
 
+@pytest.mark.parametrize("mode", [[], ["--stress", "--trials=1", "--seconds=60", "--also=sizes"]])
+@pytest.mark.parametrize(
+    ("kernel", "option", "without", "given"),
+    [
+        ("in_place", ["--overwrites", "x"], 1, 0),
+        ("in_place", ["--overwrites=-1"], 1, 0),
+        ("wide", ["--no-check-dtype"], 1, 0),
+        ("honest", ["--resolution=1e-9"], 0, 3),
+        ("prescaled", ["--strict"], 0, 1),
+    ],
+)
+def test_the_options_of_check(check, mode, kernel, option, without, given):
+    words = f"sums.py:{kernel}", "--dtype=half", *mode
+    assert check(*words, "--no-diagnose")[0] == without
+    assert check(*words, "--no-diagnose", *option)[0] == given
+
+
+def test_the_loosest_level_is_shown_and_a_diagnosis_can_be_left_out(check):
+    result = json.loads(check("sums.py:prescaled", "--dtype=fp32,half", "--json")[1])
+    assert (result["level"], result["dtype"]) == ("working-precision", "float16")
+    for option, causes in [([], ["narrow-accumulator"]), (["--no-diagnose"], [])]:
+        assert json.loads(check("sums.py:narrow", "--dtype=half", "--json", *option)[1])["causes"] == causes
+
+
+def test_a_port_to_a_narrower_dtype_states_it(check, pytester):
+    pytester.makepyfile(port="from sums import *\ndef kernel(x): return reference(x.half()).float()")
+    assert check("port.py:kernel", "--dtype=fp32", "--no-diagnose")[0] == 1
+    assert check("port.py:kernel", "--dtype=fp32", "--working-dtype=float16")[0] == 0
+
+
+def test_a_kernel_that_exits_is_a_bug(check):
+    status, out, _ = check("sums.py:exits")
+    assert status == 1 and "sys.exit(0)" in out and "float16 128 x 256" in out
+
+
 def test_a_failure_is_written_as_a_test_that_fails(check, pytester):
     assert check("sums.py:no_tail", "--dtype=half", "--stress", "--write-test=test_tail.py")[0] == 1
     result = pytester.runpytest("test_tail.py")
@@ -124,6 +171,10 @@ def test_files_in_packages_and_files_with_taken_names(check, pytester):
         (["sums.py:honest", "--inputs=sums.py:needs_sizes"], "def needs_sizes(dtype, "),
         (["sums.py:honest", "--html=sums.py"], "Python source"),
         (["sums.py:honest", "--trials=5"], "--trials needs --stress"),
+        (["sums.py:honest", "--seconds=5"], "--seconds needs --stress"),
+        (["sums.py:honest", "--overwrites=y"], "names no argument"),
+        (["sums.py:honest", "--resolution=-1"], "from 0 up"),
+        (["sums.py:honest", "--working-dtype=int8"], "float format"),
         (["exits.py:kernel"], "sys.exit(0)"),
         (["broken.py:kernel"], "SyntaxError"),
     ],

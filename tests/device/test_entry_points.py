@@ -176,3 +176,46 @@ def test_the_plugin_makes_inputs_on_the_chosen_device(pytester):
     pytester.runpytest("--ulprit-device=cuda", "--ulprit-report=r.json").assert_outcomes(passed=2, failed=1)
     cases = json.loads((pytester.path / "r.json").read_text())["cases"]
     assert cases[-1]["reproducer"].endswith(" --ulprit-device=cuda")
+
+
+DEADLY = """
+import torch, ulprit
+
+@ulprit.register_op(dtypes=["float16", "float32"])
+def triple(x):
+    return x * 3
+
+@triple.register_input_generator
+def inputs(dtype, n=8):
+    return (torch.randn(n, device="cuda").to(dtype),)
+
+@triple.register_impl("deadly")
+def deadly(x):
+    out = x * 3
+    torch.ops.fakecuda.fault(True)
+    return out
+"""
+
+
+@pytest.fixture
+def deadly(pytester):
+    if not hasattr(torch.ops.fakecuda, "fault"):
+        pytest.skip("a real device cannot be revived")
+    pytester.makepyfile(test_deadly=DEADLY)
+    yield
+    torch.ops.fakecuda.fault(False)
+
+
+@pytest.mark.parametrize("mode", [(), ("--ulprit-tolerances",)])
+def test_the_plugin_stops_at_a_dead_device(pytester, deadly, mode):
+    result = pytester.runpytest("--ulprit-report=r.json", *mode)
+    suite = json.loads((pytester.path / "r.json").read_text())
+    assert (suite["verdict"], suite["complete"], len(suite["cases"])) == ("bug", False, 2)
+    assert "unusable" in suite["cases"][1]["message"] and "n=8" in suite["cases"][1]["message"]
+    result.stdout.fnmatch_lines(["*left the device unusable*"])
+
+
+def test_the_command_stops_at_a_dead_device(deadly, capfd):
+    words = "check test_deadly.py:deadly --reference test_deadly.py:triple --inputs test_deadly.py:inputs"
+    assert main(words.split()) == 1
+    assert "leaves the device cuda:0 unusable" in capfd.readouterr().out

@@ -217,6 +217,60 @@ register("forgetful", inplace=True)(lambda x, count: x.mul_(2))
     ]
 
 
+CONVENTIONAL = """
+import ctypes, torch, ulprit
+
+@ulprit.register_op(dtypes=["float16"], sizes=[{}], stress={"trials": 1, "seconds": 60, "also": []}, OPTIONS)
+def row_sum(x):
+    return x.float().sum(-1).to(x.dtype)
+
+row_sum.register_input_generator(lambda dtype: (torch.randn(128, 256).to(dtype),))
+prescaled = lambda x: row_sum((x / 3).float() * 3).half()
+past_the_end = lambda x: (ctypes.memset(x.data_ptr() + x.nbytes, 0, 2), row_sum(x))[1]
+row_sum.register_impl("provider", inplace=INPLACE)(lambda x: KERNEL)
+"""
+
+
+def conventional(kernel, options="", inplace=False):
+    return CONVENTIONAL.replace("OPTIONS", options).replace("KERNEL", kernel).replace("INPLACE", str(inplace))
+
+
+@pytest.mark.parametrize("mode", [(), ("--ulprit-stress",), ("--ulprit-tolerances",)])
+@pytest.mark.parametrize(
+    ("kernel", "option"),
+    [("-row_sum(x.neg_())", "overwrites=['x']"), ("x.float().sum(-1)", "check_dtype=False")],
+)
+def test_an_op_states_its_calling_convention(run, mode, kernel, option):
+    assert run(conventional(kernel), *mode).matrix[1][2] == "bug"
+    assert run(conventional(kernel, option), *mode).matrix[1][2] == "rounding"
+
+
+def test_the_table_shows_the_second_level_and_a_run_may_forbid_it(run):
+    result = run(conventional("prescaled(x)"))
+    result.stdout.re_match_lines(
+        [r"row_sum +native +rounding$", r"row_sum +provider +rounding: working-precision"]
+    )
+    case = run(conventional("prescaled(x)"), "--ulprit-strict", "--ulprit-no-diagnose").suite["cases"][1]
+    assert (case["verdict"], case["report"]["causes"]) == ("bug", [])
+    assert case["reproducer"].endswith(" --ulprit-strict --ulprit-no-diagnose")
+
+
+@pytest.mark.parametrize(("option", "flags"), [("resolution=1e-9", ()), ("", ("--ulprit-resolution=1e-9",))])
+def test_a_pass_may_be_too_blunt(run, option, flags):
+    assert run(conventional("row_sum(x)", option), *flags).matrix[1][2] == "inconclusive"
+
+
+def test_a_run_names_families_for_every_search(run):
+    result = run(conventional("row_sum(x)"), "--ulprit-stress", "--ulprit-seconds=9", "--ulprit-also=absent")
+    assert "also names no family: 'absent'" in result.suite["cases"][1]["message"]
+
+
+@pytest.mark.parametrize(("inplace", "mode"), [(True, ()), (False, ("--ulprit-tolerances",))])
+def test_every_provider_runs_between_guard_bands(run, inplace, mode):
+    case = run(conventional("past_the_end(x)", inplace=inplace), *mode).suite["cases"][1]
+    assert case["report"]["causes"] == ["out-of-bounds"]
+
+
 def test_stress_finds_what_check_does_not_and_asks_supports_args(run):
     source = """
 import torch, ulprit

@@ -149,3 +149,18 @@ def test_registering_needs_no_framework():
     code = "import sys, ulprit; ulprit.register_op(abs).get_tolerance('float16')"
     code += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("option", "said"),
+    [
+        ({"overwrites": ["y"]}, "names no argument: 'y'"),
+        ({"overwrites": 1}, "names no argument: 1"),
+        ({"check_dtype": "no"}, "True or False"),
+        ({"diagnose": None}, "True or False"),
+        ({"resolution": -1}, "from 0 up"),
+    ],
+)
+def test_the_options_of_check_are_checked_at_once(option, said):
+    with pytest.raises(ulprit.UsageError, match=said):
+        ulprit.register_op(lambda x: x, name="misdeclared", **option)

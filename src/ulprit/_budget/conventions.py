@@ -60,6 +60,19 @@ def _scratch_label(key: object, count: int, keywords: Iterable[str], names: list
     return trees.label("argument", (known[key],))
 
 
+def require_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} is True or False, not {value!r}.")
+    return value
+
+
+def listed(overwrites: object) -> tuple[object, ...]:
+    """One name or position stands for a list of one."""
+    if isinstance(overwrites, Iterable) and not isinstance(overwrites, str):
+        return tuple(overwrites)
+    return () if overwrites is None else (overwrites,)
+
+
 def resolve(
     functions: list[Callable[..., Any]],
     call: tuple[tuple[Any, ...], dict[str, Any]],
@@ -69,17 +82,13 @@ def resolve(
     resolution: object = None,
 ) -> Conventions:
     """Checks a user's options. `functions` name the arguments: the reference, then the kernel if known."""
-    if not isinstance(check_dtype, bool):
-        raise UsageError(f"check_dtype is True or False, not {check_dtype!r}.")
     number = isinstance(resolution, (int, float)) and not isinstance(resolution, bool)
     if resolution is not None and not (number and 0 <= resolution < math.inf):  # type: ignore[operator]
         raise UsageError(f"resolution is a relative error from 0 up, such as 0.01, not {resolution!r}.")
-    several = isinstance(overwrites, Iterable) and not isinstance(overwrites, str)
-    keys = list(overwrites) if several else [] if overwrites is None else [overwrites]  # type: ignore[call-overload]
     names = [_parameters(function) for function in functions]
     return Conventions(
-        overwrites=tuple(_scratch_label(key, len(call[0]), call[1], names) for key in keys),
-        check_dtype=check_dtype,
+        overwrites=tuple(_scratch_label(key, len(call[0]), call[1], names) for key in listed(overwrites)),
+        check_dtype=require_flag("check_dtype", check_dtype),
         resolution=resolution if isinstance(resolution, (int, float)) else None,
         parameters=next(filter(None, names), ()),
     )

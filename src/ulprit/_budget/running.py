@@ -15,24 +15,29 @@ from ulprit._results.verdict import Verdict
 from ulprit._values import arrays
 from ulprit._values.arrays import same_bits
 from ulprit._values.calls import arrays_of
-from ulprit._values.copies import Inputs
+from ulprit._values.copies import GuardedCall, Inputs
 
 # PyTorch gives this error no type of its own.
 _FIXED_SIZE = "not resizable"
 
 
-def _run_once(
-    kernel: Callable[..., Any], oracle: Oracle, inputs: Inputs, poison: Poison, pictures: bool
-) -> Judgement:
+def call_guarded(kernel: Callable[..., Any], inputs: Inputs, poison: Poison) -> tuple[Any, GuardedCall]:
+    """The kernel's output, and the copies that it was called on."""
     guarded = inputs.guarded()
     try:
-        output = call_kernel(kernel, guarded.call, poison)
+        return call_kernel(kernel, guarded.call, poison), guarded
     except RuntimeError as error:
         if _FIXED_SIZE not in str(error):
             raise
-        # The kernel grows an argument, which cannot be done between guard bands.
-        guarded = inputs.guarded(resizable=True)
-        output = call_kernel(kernel, guarded.call, poison)
+    # The kernel grows an argument, which cannot be done between guard bands.
+    guarded = inputs.guarded(resizable=True)
+    return call_kernel(kernel, guarded.call, poison), guarded
+
+
+def _run_once(
+    kernel: Callable[..., Any], oracle: Oracle, inputs: Inputs, poison: Poison, pictures: bool
+) -> Judgement:
+    output, guarded = call_guarded(kernel, inputs, poison)
     after = arrays_of(guarded.call)
     changed = {
         name: not same_bits(after[name], before)

@@ -31,6 +31,14 @@ def require_alive(devices: Iterable[torch.device]) -> None:
             raise DeviceDiedError(f"the kernel leaves the device {device} unusable: {reason}") from error
 
 
+def any_dead(values: Iterable[Any] = ()) -> bool:
+    try:
+        require_alive(devices_of(values))
+    except DeviceDiedError:
+        return True
+    return False
+
+
 @contextlib.contextmanager
 def synchronised(values: Iterable[Any]) -> Iterator[None]:
     """A dead device raises `DeviceDiedError`, also in place of the error that its death caused."""

@@ -14,6 +14,24 @@ from ulprit._values import trees
 from ulprit._values.arrays import same_bits
 from ulprit._values.calls import Call
 
+Observer = Callable[[Call | None], None]
+"""Is told the arguments of each call, then None at its end. A kernel that exits never comes to that end."""
+_observers: list[Observer] = []
+
+
+@contextlib.contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+
+
+def _tell(call: Call | None) -> None:
+    for observer in _observers:
+        observer(call)
+
 
 @contextlib.contextmanager
 def _keeping_buffers(values: list[Any]) -> Iterator[None]:
@@ -37,5 +55,12 @@ def call_kernel(kernel: Callable[..., Any], call: Call, poison: Poison | None = 
     owner = inspect.unwrap(kernel)
     values = [getattr(owner, "__self__", owner), *(value for _, value in trees.leaves(call))]
     poisoned = poisoning(poison or Poison())
-    with synchronised(values), keeping_random_state(values), _keeping_buffers(values), poisoned:
-        return kernel(*call[0], **call[1])
+    _tell(call)
+    try:
+        with synchronised(values), keeping_random_state(values), _keeping_buffers(values), poisoned:
+            output = kernel(*call[0], **call[1])
+    except Exception:
+        _tell(None)
+        raise
+    _tell(None)
+    return output

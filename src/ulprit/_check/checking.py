@@ -128,6 +128,7 @@ def check(
     """
     __tracebackhide__ = True
     require_callable(kernel=kernel)
+    conventions.require_flag("diagnose", diagnose)
     call = as_call(args, kwargs)
     standard = Standard.of(
         reference,

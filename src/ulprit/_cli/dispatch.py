@@ -12,7 +12,7 @@ import pkgutil
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from ulprit._cli import commands, output
@@ -59,9 +59,17 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
+    def run() -> int:
         options = _options(argv)
         return int(options._run(options))
+
+    return guarded(run)
+
+
+def guarded(run: Callable[[], int]) -> int:
+    """Turns whatever stops a command into a message and an exit status."""
+    try:
+        return run()
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

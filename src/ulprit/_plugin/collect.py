@@ -13,11 +13,11 @@ import pytest
 
 from ulprit._errors import UsageError
 from ulprit._plugin import isolate
+from ulprit._plugin.flags import Flags
 from ulprit._plugin.outcome import OUTCOME, Outcome, mode_of
 from ulprit._registry import settings
 from ulprit._results.suite import Case
 
-_MODE_FLAGS = ("--ulprit-stress", "--ulprit-tolerances", "--ulprit-isolate")
 _JUDGE = pytest.StashKey[Any]()
 
 
@@ -30,8 +30,7 @@ def _judge(config: pytest.Config) -> Any:
     """Made by the first test that runs, since it loads PyTorch."""
     from ulprit._plugin.judge import Judge
 
-    seed, device = config.getoption("ulprit_seed"), config.getoption("ulprit_device")
-    return config.stash.setdefault(_JUDGE, Judge(mode_of(config), seed, device))
+    return config.stash.setdefault(_JUDGE, Judge(mode_of(config), Flags.of(config)))
 
 
 def _escape(name: str) -> str:
@@ -51,11 +50,7 @@ def _command(item: pytest.Item) -> str:
     """Runs this test again on the same inputs, from the folder in which pytest was started."""
     config = item.config
     test = f"{os.path.relpath(item.path, config.invocation_params.dir)}::{item.name}"
-    flags = [flag for flag in _MODE_FLAGS if config.getoption(flag)]
-    if (device := config.getoption("ulprit_device")) is not None:
-        flags.append(f"--ulprit-device={device}")
-    seed = config.getoption("ulprit_seed")
-    return shlex.join(["pytest", test, *flags, *[f"--ulprit-seed={seed}"] * (seed != 0)])
+    return shlex.join(["pytest", test, *Flags.of(config).words()])
 
 
 def _conclude(item: pytest.Item, outcome: Outcome) -> None:
@@ -104,6 +99,10 @@ def _test(module: pytest.Module, op: Any, case: Case) -> pytest.Item:
             outcome = Outcome(case=replace(named, error=True, message=str(error)))
         except Exception as error:
             raise error.with_traceback(_from_user_code(error.__traceback__))  # noqa: B904
+        if outcome.device_died:
+            request.session.shouldstop = (
+                f"{name} left the device unusable; --ulprit-isolate goes on after that"
+            )
         _conclude(request.node, outcome)
 
     item: pytest.Item

@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from ulprit import _compare
-from ulprit._budget import findings
-from ulprit._plugin.trials import Trial, run_on_copies
+from ulprit._budget import findings, memory_faults
+from ulprit._budget.judging import Judgement
+from ulprit._budget.running import report_of_death
+from ulprit._errors import DeviceDiedError
+from ulprit._plugin.trials import Run, Trial
 from ulprit._results import text
 from ulprit._results.report import Output, Report
 from ulprit._results.verdict import Verdict
@@ -27,11 +30,11 @@ def tolerance(op: Any, dtype: str) -> Row:
     return row
 
 
-def _named(result: Any, changed: dict[str, Any]) -> dict[str, Any]:
-    return {trees.label("output", path): value for path, value in trees.leaves(result)} | changed
+def _named(run: Run) -> dict[str, Any]:
+    return {trees.label("output", path): value for path, value in trees.leaves(run.result)} | run.changed
 
 
-def _output(op: Any, name: str, got: Any, wanted: Any) -> Output:
+def _output(op: Any, name: str, got: Any, wanted: Any, check_dtype: bool) -> Output:
     if not (arrays.is_array(wanted) or isinstance(wanted, (int, float, complex))):
         same = not arrays.is_array(got) and got == wanted
         reasons = () if same else (f"It is {got!r}, but native gives {wanted!r}.",)
@@ -39,7 +42,7 @@ def _output(op: Any, name: str, got: Any, wanted: Any) -> Output:
         return Output(name=name, dtype=type(wanted).__name__, shape=(), verdict=verdict, reasons=reasons)
     expected = arrays.as_array(wanted)
     row = tolerance(op, expected.dtype_name)
-    found = _compare.compare(got, wanted, atol=row["atol"], rtol=row["rtol"])
+    found = _compare.compare(got, wanted, atol=row["atol"], rtol=row["rtol"], check_dtype=check_dtype)
     heat_map: tuple[tuple[float, ...], ...] = ()
     if found.mismatches:
         ours, theirs = arrays.as_array(got).values(), expected.values()
@@ -60,11 +63,22 @@ def _output(op: Any, name: str, got: Any, wanted: Any) -> Output:
 
 
 def compare(op: Any, kernel: Callable[..., Any], trial: Trial) -> Report:
-    got, wanted = _named(*run_on_copies(kernel, trial.args)), _named(*trial.native_run)
+    wanted, conventions = _named(trial.native_run), trial.standard.conventions
+    try:
+        run = trial.run(kernel)
+    except DeviceDiedError as error:
+        return report_of_death(error)
+    judgement = Judgement(_report(op, _named(run), wanted, conventions.check_dtype))
+    # Native may address an argument's storage beyond the view, and then a provider may too.
+    strays = [] if trial.native_run.strays else run.strays
+    return memory_faults.with_stray_writes(judgement, strays, run.arguments, conventions).report
+
+
+def _report(op: Any, got: dict[str, Any], wanted: dict[str, Any], check_dtype: bool) -> Report:
     if got.keys() != wanted.keys():
         ours, theirs = (", ".join(side) or "nothing" for side in (got, wanted))
         return Report(verdict=Verdict.BUG, summary=f"the provider writes {ours}, but native writes {theirs}")
-    outputs = [_output(op, name, got[name], value) for name, value in wanted.items()]
+    outputs = [_output(op, name, got[name], value, check_dtype) for name, value in wanted.items()]
     failed = tuple(output for output in outputs if output.verdict != Verdict.ROUNDING)
     if failed:
         summary = f"outside the fixed tolerance in {', '.join(map(text.title, failed))}"

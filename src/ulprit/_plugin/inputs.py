@@ -1,6 +1,7 @@
 """The sizes at which an op is tested, and its inputs at each."""
 
 import contextlib
+import dataclasses
 import inspect
 import re
 from collections.abc import Callable
@@ -10,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ulprit import _contract
+from ulprit._budget.conventions import listed
 from ulprit._errors import UsageError
+from ulprit._plugin.flags import Flags
 from ulprit._registry import settings, signatures
 from ulprit._registry.op import NATIVE, missing_generator
 from ulprit._registry.settings import Sizes
@@ -57,13 +60,23 @@ def _usable(device: str) -> torch.device:
 class OpInputs:
     """The input generator of an op, ours or vLLM's, in one dtype."""
 
-    def __init__(self, op: Any, name: str, dtype: str, seed: int, device: str | None) -> None:
-        self._op, self._name, self.seed = op, name, seed
-        self._device = None if device is None else _usable(device)
+    def __init__(self, op: Any, name: str, dtype: str, flags: Flags) -> None:
+        self._op, self._name, self.seed = op, name, flags.seed
+        self._device = None if flags.device is None else _usable(flags.device)
         self.dtype = arrays.torch_dtype(dtype)
         self.native: Callable[..., Any] = op.impls[NATIVE].impl_fn
-        self.contract = _contract.resolve(getattr(op, "contract", None))
+        contract = _contract.resolve(getattr(op, "contract", None))
+        self.contract = dataclasses.replace(contract, strict=contract.strict or flags.strict)
+        stated = {name: getattr(op, name) for name in settings.CHECK_OPTIONS if hasattr(op, name)}
+        self.conventions = settings.check_options(self.native, **stated)
+        self.diagnose: bool = self.conventions.pop("diagnose") and not flags.no_diagnose
+        if flags.resolution is not None:
+            self.conventions["resolution"] = flags.resolution
         self.stress = settings.stress_options(getattr(op, "stress", None))
+        if flags.seconds is not None:
+            self.stress["seconds"] = flags.seconds
+        if flags.also:
+            self.stress["also"] = (*listed(self.stress.get("also")), *",".join(flags.also).split(","))
         generator = getattr(op, "_input_generator", op.generate_inputs)
         if generator is None:
             raise missing_generator(getattr(op, "_variable", name))

@@ -23,6 +23,7 @@ import pytest
 from ulprit._plugin.outcome import OUTCOME, Outcome
 from ulprit._results import plain
 from ulprit._results.verdict import Verdict
+from ulprit._runtime import processes
 
 NAME = "ulprit-isolate"
 SETTINGS_VARIABLE = "_ULPRIT_WORKER"
@@ -95,11 +96,7 @@ class _Worker:
 
     def ending(self) -> str:
         status = self.process.poll()
-        if status is None:
-            return "did not answer"
-        if status >= 0:
-            return f"exited with status {status}"
-        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        return "did not answer" if status is None else processes.ending(status)
 
     def stop(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -151,6 +148,8 @@ class Supervisor:
                 Verdict.INCONCLUSIVE,
                 f"the test did not end within {limit:g} s (--ulprit-timeout)",
             )
+        elif not processes.ended_itself(worker.process.poll() or 0):
+            verdict, what = Verdict.INCONCLUSIVE, f"the worker process {worker.ending()}, from outside"
         else:
             verdict, what = Verdict.BUG, f"the worker process crashed: it {worker.ending()}"
         message = f"{verdict}: {what}\n\n{_NOISE.sub('', printed)[-LOG_TAIL:]}".rstrip()

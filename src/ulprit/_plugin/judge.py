@@ -4,15 +4,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ulprit._calling import devices
 from ulprit._plugin import fixed, overrides
+from ulprit._plugin.flags import Flags
 from ulprit._plugin.inputs import OpInputs, is_size
 from ulprit._plugin.outcome import Outcome
 from ulprit._plugin.trials import Trial, as_kernel
 from ulprit._registry.op import NATIVE
 from ulprit._results.report import Report
 from ulprit._results.suite import Case, Mode
-from ulprit._results.verdict import Verdict
+from ulprit._results.verdict import Verdict, loosest
 from ulprit._stress import stress
+from ulprit._values import trees
 
 _Kernel = Callable[..., Any]
 
@@ -20,8 +23,8 @@ _Kernel = Callable[..., Any]
 class Judge:
     """Keeps the trials of the latest op and dtype only, since a budget is several times its output's size."""
 
-    def __init__(self, mode: Mode, seed: int, device: str | None) -> None:
-        self._mode, self._seed, self._device = mode, seed, device
+    def __init__(self, mode: Mode, flags: Flags) -> None:
+        self._mode, self._flags = mode, flags
         self._key: object = None
         self._trials: list[Trial] = []
 
@@ -30,7 +33,7 @@ class Judge:
         key = id(op), case.dtype, case.test.partition("::")[0]
         if key != self._key:
             self._key, self._trials = None, []
-            inputs = OpInputs(op, case.op, case.dtype, self._seed, self._device)
+            inputs = OpInputs(op, case.op, case.dtype, self._flags)
             self._key, self._trials = key, [Trial(inputs, size) for size in inputs.sizes()]
         return self._trials
 
@@ -46,6 +49,8 @@ class Judge:
             case = replace(case, message="native is what fixed tolerances compare with")
         else:
             case = self._judge(op, case, kernel, supported)
+        if case.failed and devices.any_dead(value for _, value in trees.leaves(supported[0].args)):
+            return Outcome(case=case, device_died=True)
         return overrides.review(op, case, kernel, trials, supported)
 
     def _judge(self, op: Any, case: Case, kernel: _Kernel, trials: list[Trial]) -> Case:
@@ -58,7 +63,7 @@ class Judge:
                 if self._mode == "tolerances":
                     report = fixed.compare(op, kernel, trial)
                 else:
-                    report = trial.standard.check(kernel, trial.oracle)
+                    report = trial.standard.check(kernel, trial.oracle, trial.inputs.diagnose)
             except Exception as error:
                 error.add_note(f"The inputs were those for {trial.size}.")
                 raise
@@ -67,7 +72,8 @@ class Judge:
                 judged[str(trial.size)] = report
         where, report = list(judged.items())[-1]
         if report.ok:
-            shown = searches[0][1] if searches else next(iter(judged.values()))
+            level = loosest(one.level for one in judged.values())
+            shown = next(one for one in judged.values() if one.level == level)
             return replace(case, verdict=report.verdict, inputs=tuple(judged), report=shown)
         message = f"{report}\n  Inputs: {where}"
         return replace(case, verdict=report.verdict, inputs=tuple(judged), report=report, message=message)
@@ -89,6 +95,8 @@ def _search(kernel: _Kernel, trials: list[Trial]) -> list[tuple[str, Report]]:
             contract=inputs.contract,
             seed=inputs.seed,
             raise_exception=False,
+            diagnose=inputs.diagnose,
+            **inputs.conventions,
             **inputs.stress,
         )
         found.append((f"a search from {trial.size}", report))

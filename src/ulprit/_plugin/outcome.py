@@ -13,6 +13,7 @@ class Outcome:
     overrides: tuple[Override, ...] = ()
     needed: tuple[str, ...] = ()
     """The dtypes whose overrides this test found to be no looser than needed."""
+    device_died: bool = False
     order: int = 0
     """The place in its module, since under xdist tests end in any order."""
 

@@ -12,6 +12,7 @@ from ulprit._plugin.outcome import OUTCOME, Outcome, mode_of
 from ulprit._registry.op import NATIVE
 from ulprit._results import plain
 from ulprit._results.suite import NOTHING_RAN, Case, Override, Suite
+from ulprit._results.text import printable
 from ulprit._runtime import files
 
 NAME = "ulprit-summary"
@@ -92,7 +93,7 @@ class Gatherer:
                 terminalreporter.write(text, **({_COLOURS[status]: True} if status else {}))
             terminalreporter.write("\n")
         for line in [*_remarks(suite), *filter(None, [self._written])]:
-            terminalreporter.write_line(_printable(line))
+            terminalreporter.write_line(printable(line))
 
 
 def _overrides(outcomes: Sequence[Outcome]) -> tuple[Override, ...]:
@@ -117,10 +118,6 @@ def _write(suite: Suite, path: Path) -> None:
         _html.write_suite(suite, path)
 
 
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def _table(suite: Suite) -> Iterator[list[tuple[str, str]]]:
     """Rows of (padded text, status)."""
 
@@ -130,7 +127,7 @@ def _table(suite: Suite) -> Iterator[list[tuple[str, str]]]:
     dtypes = suite.dtypes
     rows = [[(title, "") for title in ("op", "provider", *dtypes)]] if suite.cases else []
     for names, cases in suite.matrix().items():
-        rows.append([(_printable(name), "") for name in names] + [cell(cases.get(dtype)) for dtype in dtypes])
+        rows.append([(printable(name), "") for name in names] + [cell(cases.get(dtype)) for dtype in dtypes])
     widths = [max(len(text) for text, _ in column) + 2 for column in zip(*rows, strict=True)]
     for row in rows:
         yield [

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ulprit._budget.oracle import Oracle
+from ulprit._budget.running import call_guarded
+from ulprit._calling.poison import Poison
 from ulprit._check import Standard
 from ulprit._errors import DeclinedError
 from ulprit._plugin.inputs import OpInputs, Size
@@ -12,13 +14,18 @@ from ulprit._values import arrays, trees
 from ulprit._values.arrays import same_bits
 from ulprit._values.calls import arrays_of
 from ulprit._values.copies import Inputs as Arguments
+from ulprit._values.copies import StrayWrite, plain_copy
 
 
-def run_on_copies(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, dict[str, Any]]:
-    """The function's result, and the arguments that it changed, by name."""
-    call = Arguments(args).call
-    result, before = function(*call[0]), arrays_of((args, {}))
-    return result, {name: now for name, now in arrays_of(call).items() if not same_bits(now, before[name])}
+class Run(NamedTuple):
+    """One call of a function, with no budget."""
+
+    result: Any
+    arguments: dict[str, Any]
+    """The arrays as it left them, by label."""
+    changed: dict[str, Any]
+    """Those among them that it changed, and that are not scratch."""
+    strays: list[StrayWrite]
 
 
 class Trial:
@@ -29,35 +36,48 @@ class Trial:
     @functools.cached_property
     def standard(self) -> Standard:
         inputs = self.inputs
-        return Standard.of(inputs.native, (self.args, {}), contract=inputs.contract, seed=inputs.seed)
+        return Standard.of(
+            inputs.native, (self.args, {}), contract=inputs.contract, seed=inputs.seed, **inputs.conventions
+        )
 
     @functools.cached_property
     def oracle(self) -> Oracle:
         return self.standard.oracle((self.args, {}))
 
     @functools.cached_property
-    def native_run(self) -> tuple[Any, dict[str, Any]]:
-        return run_on_copies(self.inputs.native, self.args)
+    def native_run(self) -> Run:
+        return self.run(self.inputs.native)
+
+    def run(self, function: Callable[..., Any]) -> Run:
+        result, guarded = call_guarded(function, Arguments(self.args), Poison())
+        before, after = arrays_of((self.args, {})), arrays_of(guarded.call)
+        changed = {
+            name: now
+            for name, now in after.items()
+            if not (self.standard.conventions.is_scratch(name) or same_bits(now, before[name]))
+        }
+        return Run(result, after, changed, guarded.stray_writes())
 
 
 def as_kernel(op: Any, impl: Any, trial: Trial) -> Callable[..., Any]:
-    """The provider, made to decline what it does not support, and to overwrite only copies of what it may."""
+    """The provider, made to decline what it does not support, and to put back what it may overwrite."""
     spare: set[str] = set()
     if getattr(impl, "inplace", False):
         allowed = getattr(op, "activation_indices", range(len(trial.args)))
         names = (trees.label("argument", path) for path, _ in trees.leaves(trial.args) if path[0] in allowed)
-        spare = set(names) - set(trial.native_run[1])
+        spare = set(names) - set(trial.native_run.changed)
 
     def kernel(*args: Any) -> Any:
         if not impl.supports_args(*args):
             raise DeclinedError("supports_args is false")
         if not spare:
             return impl.impl_fn(*args)
-        call = Arguments(args).call
-        result, copies = impl.impl_fn(*call[0]), arrays_of(call)
-        for name, given in arrays_of((args, {})).items():
-            if name not in spare and not same_bits(given, copies[name]):
-                (given.data if arrays.is_torch(given) else given)[...] = copies[name]
+        given, before = arrays_of((args, {})), arrays_of(Arguments(args).call)
+        # A result may lie in an argument that is about to be put back.
+        result = trees.transform(plain_copy, impl.impl_fn(*args))
+        for name in spare & given.keys():
+            if not same_bits(array := given[name], before[name]):
+                (array.data if arrays.is_torch(array) else array)[...] = before[name]
         return result
 
     # The name lets a reproducer import the provider; one that works in place would fail there for that alone.

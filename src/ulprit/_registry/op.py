@@ -53,6 +53,10 @@ class Op:
     """Made by `register_op`. Calling it calls the native function."""
 
     __test__ = False
+    overwrites: tuple[str | int, ...] = ()
+    check_dtype: bool = True
+    resolution: float | None = None
+    diagnose: bool = True
 
     def __init__(
         self, name: str, native: _Function, *, dtypes: object, sizes: object, contract: object, stress: object

@@ -5,7 +5,7 @@ from typing import Any, overload
 
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
-from ulprit._registry import names
+from ulprit._registry import names, settings
 from ulprit._registry.op import Op
 from ulprit._registry.settings import Sizes
 
@@ -22,6 +22,10 @@ def register_op(
     sizes: Iterable[Sizes] | None = None,
     contract: Contract | None = None,
     stress: Mapping[str, Any] | None = None,
+    overwrites: Iterable[str | int] = (),
+    check_dtype: bool = True,
+    resolution: float | None = None,
+    diagnose: bool = True,
 ) -> Op: ...
 
 
@@ -33,6 +37,10 @@ def register_op(
     sizes: Iterable[Sizes] | None = None,
     contract: Contract | None = None,
     stress: Mapping[str, Any] | None = None,
+    overwrites: Iterable[str | int] = (),
+    check_dtype: bool = True,
+    resolution: float | None = None,
+    diagnose: bool = True,
 ) -> Callable[[Callable[..., Any]], Op]: ...
 
 
@@ -45,12 +53,17 @@ def register_op(
     sizes: Iterable[Sizes] | None = None,
     contract: Contract | None = None,
     stress: Mapping[str, Any] | None = None,
+    overwrites: Iterable[str | int] = (),
+    check_dtype: bool = True,
+    resolution: float | None = None,
+    diagnose: bool = True,
 ) -> Op | Callable[[Callable[..., Any]], Op]:
     """Make a plain PyTorch function an op, as its provider "native".
 
     Under pytest each provider is tested in each of `dtypes` (float16, bfloat16 and float32 by default),
     on the input generator's arguments in `sizes` (by default a few, chosen from its signature).
-    `stress` holds the `domain`, `without` and `trials` that `--ulprit-stress` passes on.
+    `stress` holds the `domain`, `without`, `also`, `trials` and `seconds` that `--ulprit-stress` passes on.
+    The other options are those of `check`.
     """
 
     def register(function: Callable[..., Any]) -> Op:
@@ -63,6 +76,7 @@ def register_op(
         chosen = getattr(function, "__name__", None) if name is None else name
         chosen = names.checked(chosen, '@ulprit.register_op(name="my_op")')
         op = Op(chosen, function, dtypes=dtypes, sizes=sizes, contract=contract, stress=stress)
+        vars(op).update(settings.check_options(function, overwrites, check_dtype, resolution, diagnose))
         earlier = OPS.get(op.name)
         if earlier is not None and earlier._origin.clashes_with(op._origin):
             raise UsageError(

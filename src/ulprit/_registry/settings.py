@@ -1,13 +1,16 @@
 """What an op states about its tests."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ulprit import _tolerances
+from ulprit._budget import conventions
 from ulprit._errors import UsageError
+from ulprit._registry import signatures
 
 DEFAULT_DTYPES = ("float16", "bfloat16", "float32")
-_STRESS_OPTIONS = {"domain", "without", "trials"}
+_STRESS_OPTIONS = {"domain", "without", "also", "trials", "seconds"}
+CHECK_OPTIONS = ("overwrites", "check_dtype", "resolution", "diagnose")
 
 Sizes = Mapping[str, Any]
 
@@ -42,7 +45,29 @@ def stress_options(stress: object) -> dict[str, Any]:
         return {}
     if not isinstance(stress, Mapping) or not set(stress) <= _STRESS_OPTIONS:
         raise UsageError(
-            f"stress may set domain, without and trials, but is {stress!r}. Write:\n\n"
+            f"stress may set domain, without, also, trials and seconds, but is {stress!r}. Write:\n\n"
             '    stress={"domain": (0, 100)}'
         )
     return dict(stress)
+
+
+def check_options(
+    native: Callable[..., Any],
+    overwrites: object = (),
+    check_dtype: object = True,
+    resolution: object = None,
+    diagnose: object = True,
+) -> dict[str, Any]:
+    """As `check` takes them. Where native's signature says nothing, `overwrites` waits for the arguments."""
+    conventions.require_flag("diagnose", diagnose)
+    keys, signature = conventions.listed(overwrites), signatures.of(native)
+    places = [] if signature is None else list(signature.parameters.values())
+    known = bool(places) and not any(place.kind in signatures.VARIADIC for place in places)
+    conventions.resolve(
+        [native],
+        (tuple(places), {}),
+        overwrites=keys * known,
+        check_dtype=check_dtype,
+        resolution=resolution,
+    )
+    return dict(zip(CHECK_OPTIONS, (keys, check_dtype, resolution, diagnose), strict=True))

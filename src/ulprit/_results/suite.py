@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ulprit._results.base import Result
 from ulprit._results.report import Report
-from ulprit._results.verdict import Verdict, worst
+from ulprit._results.verdict import Level, Verdict, worst
 
 Mode = Literal["check", "stress", "tolerances"]
 NOTHING_RAN = "nothing ran"
@@ -96,9 +96,12 @@ class Suite(Result):
         return fixed.get(status, status)
 
     def label(self, case: Case) -> str:
-        """The status and the likeliest cause."""
-        causes = () if case.report is None else case.report.causes
-        return self._word(case.status) + (f": {causes[0]}" if causes else "")
+        """The status, with the likeliest cause of a failure, or a pass's level if that is the second."""
+        report = case.report
+        details = (
+            () if report is None else [Level.WORKING] if report.level == Level.WORKING else report.causes
+        )
+        return self._word(case.status) + (f": {details[0]}" if details else "")
 
     def matrix(self) -> dict[tuple[str, str], dict[str, Case]]:
         """(op, provider) -> dtype -> case. Where two modules test the same op, a failure shows."""

@@ -117,7 +117,7 @@ def _rebuilt(call: Call, made: dict[int, Any], other: Callable[[Any], Any]) -> C
     return rebuilt
 
 
-def _plain_copy(value: Any) -> Any:
+def plain_copy(value: Any) -> Any:
     if isinstance(value, Tensor):
         return with_attributes(value.detach().clone(), value)
     if arrays.is_jax(value):
@@ -128,7 +128,7 @@ def _plain_copy(value: Any) -> Any:
 def _as_torch(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
-    return _plain_copy(value) if isinstance(value, Tensor) else arrays.to_torch(value)
+    return plain_copy(value) if isinstance(value, Tensor) else arrays.to_torch(value)
 
 
 def _replicated(call: Call, whole: bool, resizable: bool = False) -> tuple[Call, list[tuple[Views, Replica]]]:
@@ -138,14 +138,14 @@ def _replicated(call: Call, whole: bool, resizable: bool = False) -> tuple[Call,
     for views in _by_memory(call):
         first, footprints = next(iter(views.values())), _footprints(views)
         if isinstance(first, Tensor) and not footprints:
-            made |= {id(tensor): _plain_copy(tensor) for tensor in views.values()}
+            made |= {id(tensor): plain_copy(tensor) for tensor in views.values()}
         elif isinstance(first, Tensor) and (resizable or first.device.type not in memory.ADDRESSABLE):
             made |= _cloned(views)
         else:
             replica = Replica(_bytes_under(first), footprints, whole)
             made |= {id(array): _in_replica(replica, array) for array in views.values()}
             replicas.append((views, replica))
-    return _rebuilt(call, made, _plain_copy), replicas
+    return _rebuilt(call, made, plain_copy), replicas
 
 
 def _tensors_by_storage(call: Call) -> Iterator[tuple[Views, torch.UntypedStorage]]:
