@@ -45,7 +45,7 @@ def with_stray_writes(
     for stray in strays:
         array, named = arguments[stray.name], conventions.named(stray.name)
         evidence.append(
-            f"{stray.count:,} bytes around {named} that belong to no argument have changed; "
+            f"{stray.size:,} bytes around {named} that belong to no argument have changed; "
             f"the first lies {_where(stray, array.itemsize)}."
         )
         output = outputs.get(stray.name) or Output(
@@ -108,7 +108,7 @@ def _alike(judgement: Judgement | None, found: Assessment) -> Assessment | None:
 def _untouched(found: Assessment) -> str | None:
     if not fillers.is_unmistakable(found.got.format) or not (held := _holds_poison(found)).any():
         return None
-    held &= _wrong(found)
+    held[~_wrong(found)] = False
     return (
         f"{_counted(found, held)} hold the very NaN that was put into fresh memory." if held.any() else None
     )

@@ -47,7 +47,8 @@ _by_thread: dict[int, list[Poison]] = {}
 
 
 def _own_poison() -> Poison | None:
-    return (_by_thread.get(threading.get_ident()) or [None])[-1]
+    stack = _by_thread.get(threading.get_ident())
+    return stack[-1] if stack else None
 
 
 def _fill_tensor(tensor: Tensor) -> None:
@@ -110,7 +111,7 @@ class _FillingFunction:
         return hash(self._make)
 
 
-_FILLING = {make.__name__: _FillingFunction(make) for make in (np.empty, np.empty_like)}
+_FILLING = {name: _FillingFunction(vars(np)[name]) for name in ("empty", "empty_like")}
 
 
 @contextlib.contextmanager

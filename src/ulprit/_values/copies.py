@@ -183,7 +183,7 @@ class StrayWrite(NamedTuple):
     """A change to memory near an argument that belongs to no argument."""
 
     name: str
-    count: int
+    size: int
     """How many bytes differ."""
     first: int
     """The first of them, in bytes from the argument's lowest one."""
@@ -210,7 +210,7 @@ class GuardedCall:
                 }
                 name = min(away, key=away.__getitem__)
                 start, end = places[name].start, places[name].end
-                found.append(StrayWrite(name, stray.count, stray.first - start, end - start))
+                found.append(StrayWrite(name, stray.size, stray.first - start, end - start))
         return found
 
 

@@ -94,7 +94,7 @@ def _address_space(size: int) -> Tensor:
 class Stray(NamedTuple):
     """Bytes that were changed outside every view."""
 
-    count: int
+    size: int
     first: int
     """The place of the first one, counted as the footprints are."""
 
