@@ -13,6 +13,7 @@ if _typing.TYPE_CHECKING:
     from ulprit._audit import Finding as Finding
     from ulprit._audit import audit as audit
     from ulprit._budget import Budget as Budget
+    from ulprit._budget import load_budget as load_budget
     from ulprit._check import budget as budget
     from ulprit._check import check as check
     from ulprit._compare import Comparison as Comparison
@@ -54,6 +55,7 @@ _HOMES = {
     "check_sampler": "_samplers",
     "compare": "_compare",
     "formats": "formats",
+    "load_budget": "_budget",
     "probe": "_probe",
     "register_op": "_registry",
     "review_golden": "_goldens",

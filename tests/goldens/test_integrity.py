@@ -65,3 +65,35 @@ def test_a_golden_that_is_a_link_stays_one(path, tmp_path):
     path.symlink_to(shared)
     assert subject(-RAMP).store(path)
     assert path.is_symlink() and subject(-RAMP).judge(shared)[0].ok
+
+
+def test_changed_weights_are_named_and_are_no_bug(path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh())
+
+    def calls(model):
+        return (model, (RAMP,)), (lambda x: model.forward(x), (RAMP,)), (lambda m, x: m(x), (model, RAMP))
+
+    for function, args in calls(model):
+        subject(function, args).store(path)
+        assert subject(function, args).judge(path)[0].ok
+        model[0].bias.data += 1
+        report = subject(function, args).judge(path)[0]
+        assert report.verdict == "inconclusive" and "weights changed" in report.summary
+        assert report.summary.endswith("0.bias")
+
+
+def test_a_bug_beside_the_same_weights_is_a_bug(path):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh())
+    subject(model, (RAMP,)).store(path)
+    model[1] = torch.nn.Softsign()
+    report = subject(model, (RAMP,)).judge(path)[0]
+    assert report.verdict == "bug" and "weights" not in str(report)
+
+
+def test_a_changed_table_is_a_bug_that_names_the_table(path):
+    table = RAMP.cos()
+    subject(lambda x: x * table, (RAMP,)).store(path)
+    table = table.bfloat16().float()
+    report = subject(lambda x: x * table, (RAMP,)).judge(path)[0]
+    assert report.verdict == "bug" and "weights changed since the golden was written: table" in str(report)

@@ -155,3 +155,20 @@ def restore(arrays: Arrays, data: dict[str, Any]) -> Oracle:
         return Oracle(basis, Conventions(**_with_tuples(data.get("conventions", {}))))
     except (KeyError, TypeError, ValueError, IndexError) as error:
         raise UsageError(f"The stored budget is damaged: {error!r}.") from error
+
+
+def unfollowable(obstacle: str, expected: list[Expected], conventions: Conventions) -> Oracle:
+    """For a reference that has no budget. The oracle still checks shapes and dtypes."""
+    basis = StoredBasis(
+        contract=Contract(),
+        expected=expected,
+        as_written=AllowanceStages([]),
+        working=None,
+        bluntness=Bluntness(),
+        own_runs=[],
+        blind_spots=[],
+        estimated_ops=[],
+        unstable=[],
+        obstacle=obstacle,
+    )
+    return Oracle(basis, conventions)

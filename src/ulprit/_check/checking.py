@@ -1,5 +1,6 @@
 """`check` and `budget`."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from ulprit._budget.conventions import Conventions
 from ulprit._budget.derivation import derive
 from ulprit._budget.oracle import Oracle
 from ulprit._budget.running import report_of_death, run_kernel
+from ulprit._check import saved_inputs
 from ulprit._check.gradients import with_gradients
 from ulprit._contract import Contract
 from ulprit._error_model.program import Program
@@ -97,7 +99,10 @@ def budget(
     """Derive how far an honest kernel can be from each element of `reference(*args, **kwargs)`."""
     call, options = as_call(args, kwargs), {"contract": contract, "seed": seed, "gradients": gradients}
     stated = {"overwrites": overwrites, "check_dtype": check_dtype, "resolution": resolution}
-    return Budget(Standard.of(reference, call, **options, **stated).oracle(call))  # type: ignore[arg-type]
+    standard = Standard.of(reference, call, **options, **stated)  # type: ignore[arg-type]
+    program = standard.program(call)
+    inputs = functools.partial(saved_inputs.of, program, reference, seed if gradients else None)
+    return Budget(derive(program, standard.conventions), inputs)
 
 
 def check(

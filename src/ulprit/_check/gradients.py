@@ -28,6 +28,12 @@ def _cotangent(output: Tensor, seed: list[int]) -> Tensor:
     return (torch.view_as_complex(exact) if is_complex else exact[..., 0]).to(output.device, output.dtype)
 
 
+def cotangents(outputs: dict[str, Any], seed: int) -> dict[str, Tensor]:
+    """What `with_gradients` sends back through each of the outputs, which go by their labels."""
+    floats = [(name, value) for name, value in outputs.items() if _differentiable(value)]
+    return {f"gradient of {name}": _cotangent(y, [seed, i]) for i, (name, y) in enumerate(floats)}
+
+
 def with_gradients(
     function: Callable[..., Any], seed: int, role: str, reference: Callable[..., Any]
 ) -> Callable[..., Any]:

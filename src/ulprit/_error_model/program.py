@@ -115,6 +115,10 @@ class Program:
             except UnfollowableError as error:
                 self.obstacle = str(error)
 
+    def as_first_read(self, held: Tensor) -> Tensor | None:
+        """A tensor that the reference holds, as it was then. None if the reference does not read it."""
+        return self._first.recorder.storages.as_first_read(held)
+
     def on(self, call: Call, **contract: Any) -> "Program":
         """The same reference on other arguments, or under a changed contract."""
         changed = dataclasses.replace(self.contract, **contract)

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from ulprit import _contract
-from ulprit._budget import storage
+from ulprit._budget import files as budget_files
 from ulprit._budget.running import run_kernel
 from ulprit._check import Standard
 from ulprit._errors import UnfollowableError, UsageError
 from ulprit._goldens import files
+from ulprit._goldens.weights import Weights
 from ulprit._readers import model
 from ulprit._results import text
 from ulprit._results.report import CheckError, Report
@@ -27,7 +28,6 @@ from ulprit._values.calls import Call, arrays_of, as_call
 from ulprit._values.copies import Inputs
 
 _SUBJECT = "function"
-_BUDGET = "budget."
 _OTHER_INPUTS = "The test's inputs differ from the stored ones, and the stored ones were used."
 _NO_BUDGET = (
     "No golden was written. Give reference= in plain PyTorch, or pass the function's output as a bare array."
@@ -75,19 +75,20 @@ class Function:
         standard = Standard.of(self._reference, self._call, contract=self._contract, seed=self._seed)
         oracle = standard.oracle(self._call)
         try:
-            arrays, data = storage.export(oracle)
+            tables, data = budget_files.tables_of(oracle)
         except UnfollowableError as error:
             report = Report(
                 verdict=Verdict.INCONCLUSIVE, summary=f"the reference {error}", notes=(_NO_BUDGET,)
             )
             raise CheckError(report) from None
-        for item in oracle.basis.expected:
-            if not all(type(key) in (str, int) for key in item.path or ()):
-                raise UsageError(f"{item.name} cannot be stored: the keys of outputs must be str or int.")
-        numeric = [item.name for item in oracle.basis.expected if item.dtype]
-        files.refuse_all_nan({name: _arrays.as_array(arrays[f"truth.{i}"]) for i, name in enumerate(numeric)})
-        named = {**arrays_of(self._call), **{_BUDGET + name: array for name, array in arrays.items()}}
-        return files.store(path, named, {"subject": _SUBJECT, "signature": self._signature, "budget": data})
+        files.refuse_all_nan({item.name: oracle.truth(i) for i, item in enumerate(oracle.numeric)})
+        metadata = {"subject": _SUBJECT, "signature": self._signature, "budget": data}
+        if digests := self._weights().digests:
+            metadata["weights"] = digests
+        return files.store(path, arrays_of(self._call) | tables, metadata)
+
+    def _weights(self) -> Weights:
+        return Weights([self._function, self._reference], self._call)
 
     def _with_stored_inputs(self, stored: dict[str, Array]) -> Call | None:
         """None if the given inputs are the stored ones."""
@@ -118,16 +119,13 @@ class Function:
                 raise UsageError(
                     f"{path} is out of date: {name} was ({then}) and is now ({now}). {files.UPDATE}"
                 )
-        arrays = {
-            name.removeprefix(_BUDGET): array.bits.view(np.float64)
-            if array.dtype_name == "float64"
-            else array.bits
-            for name, array in stored.arrays.items()
-            if name.startswith(_BUDGET)
-        }
         with model.naming(path):
-            oracle = storage.restore(arrays, stored.metadata["budget"])
+            oracle = budget_files.oracle_among(stored.arrays, stored.metadata["budget"])
             other = self._with_stored_inputs(stored.arrays)
+        # Before the call, which may change what the function holds.
+        weights = self._weights() if "weights" in stored.metadata else None
         report = run_kernel(self._function, oracle, inputs=Inputs(*(other or self._call))).report
         report = replace(report, notes=(*report.notes, _OTHER_INPUTS)) if other else report
+        if weights is not None and not report.ok:
+            report = weights.explaining(report, stored.metadata["weights"])
         return files.annotated(report, path, stored), other is not None

@@ -1,5 +1,6 @@
 """Which slot stands for which of PyTorch's storages while a reference is recorded."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -58,6 +59,14 @@ class Storages:
 
     def is_outside(self, tensor: Tensor) -> bool:
         return identity(tensor) in self.outside
+
+    def as_first_read(self, tensor: Tensor) -> Tensor | None:
+        """A tensor such as a weight, with the values that the reference read. None if it read none."""
+        with contextlib.suppress(UnfollowableError, KeyError):
+            before = self.outside[identity(tensor)][1].untyped_storage()
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            return tensor.detach().new_empty(0).set_(before, *layout)
+        return None
 
     def changed(self, tensor: Tensor) -> bool:
         return self._entries[identity(tensor)].changed

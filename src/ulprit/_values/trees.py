@@ -108,6 +108,8 @@ def _tensor_parts(tensor: Any) -> Container:
 
 def opened(value: Any, objects: bool = True) -> Container | None:
     """None for a leaf. Without `objects`, only tuples, lists, mappings and dataclasses are opened."""
+    if isinstance(value, arrays.Array):
+        return None
     if isinstance(value, (tuple, list)):
         return Container(Form.SEQUENCE, dict(enumerate(value)), functools.partial(_sequence_like, value))
     if objects and arrays.is_torch(value) and hasattr(value, "__tensor_flatten__") and not value.is_nested:
