@@ -24,6 +24,7 @@ if _typing.TYPE_CHECKING:
     from ulprit._errors import UsageError as UsageError
     from ulprit._goldens import Review as Review
     from ulprit._goldens import review_golden as review_golden
+    from ulprit._model import check_model as check_model
     from ulprit._probe import Arithmetic as Arithmetic
     from ulprit._probe import probe as probe
     from ulprit._registry import Op as Op
@@ -52,6 +53,7 @@ _HOMES = {
     "audit": "_audit",
     "budget": "_check",
     "check": "_check",
+    "check_model": "_model",
     "check_sampler": "_samplers",
     "compare": "_compare",
     "formats": "formats",

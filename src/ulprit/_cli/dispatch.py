@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
         about = module.__doc__ or ""
         command = subparsers.add_parser(
-            found.name, help=about.partition("\n")[0], description=about, allow_abbrev=False
+            found.name.replace("_", "-"), help=about.partition("\n")[0], description=about, allow_abbrev=False
         )
         module.configure(command)
         command.set_defaults(_run=module.run)

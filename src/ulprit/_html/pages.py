@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import jinja2
 
-from ulprit._html import charts
-from ulprit._results import report_text, text
+from ulprit._html import charts, depth
+from ulprit._results import model, report_text, text
 from ulprit._results.report import Report
 from ulprit._results.suite import NOTHING_RAN, Suite
 from ulprit._results.verdict import Verdict
@@ -42,6 +42,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(charts=charts, text=text, report_text=report_text, NOTHING_RAN=NOTHING_RAN)
+    environment.globals.update(depth=depth, model=model)
     environment.tests.update(
         verdict=lambda value: isinstance(value, Verdict),
         table=lambda value: isinstance(value, Table),

@@ -1,10 +1,11 @@
-"""The report of `check`, `stress`, `Budget.judge` and `check_sampler`."""
+"""The report of `check`, `stress`, `check_model`, `Budget.judge` and `check_sampler`."""
 
 import os
 from dataclasses import dataclass
 
 from ulprit._results import report_text
 from ulprit._results.base import VerdictResult
+from ulprit._results.model import ModelFacts
 from ulprit._results.verdict import Cause, Level, Verdict
 
 
@@ -96,6 +97,9 @@ class Report(VerdictResult):
     """For a sampler: the lowest rate of impossible draws that would have been seen."""
     level: Level | None = None
     """For a pass against a budget: the loosest level of rounding that any output needed."""
+    layers: tuple[str, ...] = ()
+    """For a model: the paths of the modules at fault, in the order of execution."""
+    _model: ModelFacts | None = None
 
     _DERIVED = ("ok", "causes")
 

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
-from ulprit._results import text
+from ulprit._results import model, text
 from ulprit._results.verdict import Level, Verdict
 
 if TYPE_CHECKING:
@@ -61,7 +61,24 @@ def search_lines(search: "Search") -> list[str]:
     return lines
 
 
+def _cause_lines(diagnoses: "tuple[Diagnosis, ...]") -> list[str]:
+    others = [f"Less likely, {other.cause}: {other.evidence}" for other in diagnoses[1:]]
+    return [*diagnosis_lines(diagnoses[0]), *others] if diagnoses else []
+
+
+def _model_lines(facts: model.ModelFacts) -> list[str]:
+    lines = []
+    for fault in model.told(facts.faults):
+        grounds = [*model.fault_lines(fault), *output_lines(model.without_asides(fault.output))]
+        lines.append(f"{model.layer_title(fault.layer)}:")
+        lines += [f"  {line}" for line in (*grounds, *_cause_lines(fault.diagnoses))]
+    lines += model.untold_lines(facts.faults) + model.doubt_lines(facts.depths)
+    return lines if facts.faults else lines + model.resolution_lines(facts.depths)
+
+
 def render(report: "Report") -> str:
+    if report._model is not None:
+        return text.message(report._headline(), [*_model_lines(report._model), *report.notes])
     lines = []
     for output in report.outputs:
         if len(report.outputs) == 1:
@@ -71,9 +88,7 @@ def render(report: "Report") -> str:
                 f"{text.title(output)}: {output.verdict}",
                 *(f"  {line}" for line in output_lines(output)),
             ]
-    if report.diagnoses:
-        lines += diagnosis_lines(report.diagnoses[0])
-        lines += [f"Less likely, {other.cause}: {other.evidence}" for other in report.diagnoses[1:]]
+    lines += _cause_lines(report.diagnoses)
     lines += report.notes
     if report.search is not None:
         lines += search_lines(report.search)
