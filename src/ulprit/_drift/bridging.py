@@ -1,7 +1,7 @@
 """Compares values that the two runs reached by different ops, from the last steps that they share."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from typing import NamedTuple
 
 from ulprit._budget.allowance import Floats
@@ -40,6 +40,8 @@ class Pairing(NamedTuple):
     backward: Mapping[int, int]
     faulty: Set[int]
     """A's numbers of those that differ by more than rounding. Opened, they would be found again."""
+    unlike: set[Hashable]
+    """The stretches that are known to be other functions, which each later op would ask about again."""
 
 
 def bridge(
@@ -62,10 +64,28 @@ def bridge(
     own = dict(first.steps), dict(second.steps)
     _open(first, second, pairing)
     judge = _judging(first.frozen(), second.frozen(), pairing, contract)
+    key = (
+        frozenset(first.steps),
+        frozenset(second.steps),
+        *(_ends(runs, *pair) for pair in zip(a, b, strict=True)),
+    )
     first.steps, second.steps = own
-    if (found := judge(within)) is not None:
+    if not (within == judging.SAME_FUNCTION and key in pairing.unlike) and (found := judge(within)):
+        if not found.equivalent and found.kind == DriftKind.OPS:
+            pairing.unlike.add(key)
         return Bridge(found, first, second)
+    pairing.unlike.add(key)
     return Bridge(_UNLIKE, first, second, lambda: judge(math.inf) or _UNLIKE)
+
+
+def _ends(runs: tuple[Run, Run], x: Value, y: Value) -> Hashable:
+    """The same for two steps' results and for views that show all of them alike."""
+    if x.source is None or y.source is None:
+        return x, y
+    p, q = runs[0].output(x.source), runs[1].output(y.source)
+    alike = all((v.shape, v.steps) == (w.shape, w.steps) for v, w in ((x, y), (p, q)))
+    whole = x.lies_in(p) and y.lies_in(q) and (x.digest, y.digest) == (p.digest, q.digest)
+    return (x.source, y.source) if alike and whole else (x, y)
 
 
 def meeting_points(made: Bridge) -> list[tuple[RecordedOp, RecordedOp]]:

@@ -220,6 +220,10 @@ def _output(k: int, a: Array, b: Array, sides: _Sides) -> Difference:
             notes += (f"The result is {a.dtype_name} in A and {b.dtype_name} in B.",) * (a.format != b.format)
             found = dataclasses.replace(found, diagnose=reference.diagnosis_of(k, gots[side]))
             return _ruled(found, passes[-1], DriftKind.PRECISION, *notes, largest(a, b, added, shown))
+    if not found.equivalent:
+        notes += (
+            f"The formulas are {relative(changed, truths[1]):.2g} apart, which their rounding can hide.",
+        )
     level = loosest(one.level for one in passes)
     found = dataclasses.replace(
         unranked if first.double and second.double else found, level=level, diagnose=None

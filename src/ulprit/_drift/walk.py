@@ -92,6 +92,7 @@ class Walk:
         self._forward: dict[int, int] = {}
         self._backward: dict[int, int] = {}
         self._faulty: set[int] = set()
+        self._pairing = Pairing(self._forward, self._backward, self._faulty, set())
         # The rest are keyed by A's numbers.
         self._carriers: set[int] = set()
         """The steps that left a difference in their storage, and where it lies is alike in both runs."""
@@ -274,9 +275,13 @@ class Walk:
         return self._finding(made, a, b, changes, reader)
 
     def _bridge(self, x: list[Value], y: list[Value], tentative: bool) -> Bridge:
-        pairing = Pairing(self._forward, self._backward, self._faulty)
         return bridging.bridge(
-            self._runs, x, y, pairing, self._contract, lambda side: tentative or bool(self._covered(side))
+            self._runs,
+            x,
+            y,
+            self._pairing,
+            self._contract,
+            lambda side: tentative or bool(self._covered(side)),
         )
 
     def _covered(self, side: Expression) -> list[Attribution]:

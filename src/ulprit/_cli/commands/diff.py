@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ulprit._cli import output
+from ulprit._cli.commands import drift
 from ulprit._errors import UsageError
 from ulprit._results.verdict import EXIT_STATUS
 
@@ -52,6 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--shape", type=_shape, help="the shape of raw little-endian values, as 3,5; one size may be -1")
     add("--decimal", choices=("point", "comma"), help="the decimal mark, where text leaves it in doubt")
+    drift.add_contract(parser, "for recordings: ")
     add(
         "--inflate-limit",
         metavar="GIB",
@@ -108,7 +110,6 @@ def _write_page(result: "Diff", path: Path) -> None:
 
 
 def _recordings(options: argparse.Namespace) -> int:
-    from ulprit._cli.commands import drift
     from ulprit._drift import comparison, runs
 
     for name in ("rtol", "atol", "dtype", "shape", "decimal", "inflate_limit"):
@@ -118,7 +119,8 @@ def _recordings(options: argparse.Namespace) -> int:
         if path.exists() and not runs.is_recording(path):
             raise UsageError(f"{path} is not a recording, and a recording is compared only with another.")
     names = str(options.a), str(options.b)
-    return drift.show(comparison.compare(runs.load(options.a), runs.load(options.b), names), options)
+    result = comparison.compare(runs.load(options.a), runs.load(options.b), names, drift.contract_of(options))
+    return drift.show(result, options)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -130,6 +132,8 @@ def run(options: argparse.Namespace) -> int:
     # Importing the reader of recordings takes seconds, since it needs PyTorch.
     if len(paths) == 2 and "recording" in map(safetensors_files.kind_of, paths):
         return _recordings(options)
+    if options.contract:
+        raise UsageError("--contract applies only to recordings.")
     given = options.rtol is not None or options.atol is not None
     tolerance = (options.rtol or 0.0, options.atol or 0.0) if given else None
     if options.b is None:

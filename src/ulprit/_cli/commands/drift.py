@@ -28,6 +28,16 @@ def _variable(text: str) -> tuple[str, str]:
     return name, value
 
 
+def add_contract(parser: argparse.ArgumentParser, when: str = "") -> None:
+    about = f"{when}a ulprit.Contract that says what an op may do"
+    parser.add_argument("--contract", metavar="FILE.py:NAME", help=about)
+
+
+def contract_of(options: argparse.Namespace) -> _contract.Contract:
+    with targets.printing_to_stderr():
+        return _contract.resolve(targets.load(options.contract) if options.contract else None)
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("script", metavar="SCRIPT")
@@ -45,7 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         add(f"--env-{side}", metavar="NAME=VALUE", type=_variable, action="append", default=[], help=about)
     add("--keep", metavar="FOLDER", type=Path, help="keep the recordings there, as 0.run, 1.run and so on")
     add_max_size(parser)
-    add("--contract", metavar="FILE.py:NAME", help="a ulprit.Contract that says what an op may do")
+    add_contract(parser)
     add("--json", action="store_true", help="print one JSON object")
     add("--html", metavar="FILE", type=Path, help="also write a self-contained page")
 
@@ -89,8 +99,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"There is no script {options.script}.")
     if len(options.python) == 1 and not (options.env_a or options.env_b):
         raise UsageError("Give --python once for each run, or --env-a or --env-b to vary a setting.")
-    with targets.printing_to_stderr():
-        contract = _contract.resolve(targets.load(options.contract) if options.contract else None)
+    contract = contract_of(options)
     pythons = [interpreters.find(python) for python in options.python] or [sys.executable]
     setups = [
         interpreters.Setup(python, dict(options.env_b if index else options.env_a))
