@@ -25,14 +25,14 @@ def run(tmp_path, source, args=(), around=None):
 
 def test_the_script_sees_what_python_gives_it(tmp_path, capsys):
     (tmp_path / "neighbour_of_the_script.py").write_text("")
-    assert run(tmp_path, SURROUNDINGS, ["--json", "x"]) == scripts.Outcome(0)
+    assert run(tmp_path, SURROUNDINGS, ["--json", "x"]) == scripts.ScriptOutcome(0)
     direct = subprocess.check_output([sys.executable, tmp_path / "script.py", "--json", "x"])
     assert json.loads(capsys.readouterr().out) == json.loads(direct)
 
 
 @pytest.mark.parametrize(("code", "status"), [("", 0), ("0", 0), ("7", 7), ("'no'", 1)])
 def test_exit_status(tmp_path, code, status):
-    assert run(tmp_path, f"import sys; sys.exit({code})") == scripts.Outcome(status)
+    assert run(tmp_path, f"import sys; sys.exit({code})") == scripts.ScriptOutcome(status)
 
 
 def test_an_exception_comes_back_and_the_context_ends_normally(tmp_path):

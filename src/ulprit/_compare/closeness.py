@@ -7,7 +7,7 @@ from typing import Any, Literal
 from ulprit import _tolerances
 from ulprit._compare import text, walk
 from ulprit._compare.result import Comparison, VacuousComparisonWarning
-from ulprit._compare.values import Options, Outcome
+from ulprit._compare.values import LeafResult, Options
 from ulprit._errors import UsageError
 
 _Table = Literal["torch"] | Mapping[Any, Mapping[str, float]] | None
@@ -75,7 +75,7 @@ def _run(
     msg: object,
     *,
     brief: bool,
-) -> list[Outcome]:
+) -> list[LeafResult]:
     __tracebackhide__ = True
     if rtol is None and atol is None:
         given = None
@@ -90,7 +90,7 @@ def _run(
     return walk.outcomes(actual, expected, Options(given, _tolerances.resolve(tolerances), brief, *checks))
 
 
-def _summarise(outcomes: list[Outcome], msg: str | Callable[[str], str] | None) -> Comparison:
+def _summarise(outcomes: list[LeafResult], msg: str | Callable[[str], str] | None) -> Comparison:
     size = mismatches = flushed = 0
     max_abs = max_ulp = 0.0
     failures = []
@@ -116,7 +116,7 @@ def _summarise(outcomes: list[Outcome], msg: str | Callable[[str], str] | None) 
     )
 
 
-def _warn_if_vacuous(outcomes: list[Outcome], depth: int = 0) -> bool:
+def _warn_if_vacuous(outcomes: list[LeafResult], depth: int = 0) -> bool:
     # Zeros are the right answer where zeros are expected, so `largest` must not be 0.
     blind = [outcome for outcome in outcomes if outcome.largest and outcome.admits_zeros()]
     if not blind:

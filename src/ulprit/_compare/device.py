@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ulprit._compare import failure, values
-from ulprit._compare.values import Options, Outcome
+from ulprit._compare.values import LeafResult, Options
 from ulprit._values import arrays
 from ulprit.formats import Format
 
@@ -47,8 +47,8 @@ def holds_both(actual: Any, expected: Any) -> bool:
 
 def outcome_if_close(
     actual: "Tensor", expected: "Tensor", path: str, tolerance: tuple[float, float], options: Options
-) -> Outcome | None:
-    parts = [Outcome(path, 0, 0.0, 0.0, 0, 0.0, *tolerance, None)]
+) -> LeafResult | None:
+    parts = [LeafResult(path, 0, 0.0, 0.0, 0, 0.0, *tolerance, None)]
     for ours, theirs in _chunks(actual.detach(), expected.detach()) if actual.numel() else ():
         if actual.device.type not in NO_FLOAT64:
             proven, open_ = _prove(ours, theirs, tolerance, options.equal_nan)
@@ -83,7 +83,7 @@ def _chunks(actual: "Tensor", expected: "Tensor") -> Iterator[tuple["Tensor", "T
 
 def _prove(
     actual: "Tensor", expected: "Tensor", tolerance: tuple[float, float], equal_nan: bool
-) -> tuple[Outcome, "Tensor | None"]:
+) -> tuple[LeafResult, "Tensor | None"]:
     """The outcome of the elements that are surely close, and a mask of the others if there are any."""
     torch = sys.modules["torch"]
     formats = [arrays.describe(side.dtype)[0] for side in (actual, expected)]
@@ -116,7 +116,7 @@ def _prove(
     largest = size.nan_to_num(math.inf, math.inf).max()
     totals = torch.stack([close.sum().double(), error.max(), ulps.max(), flushed.sum().double(), largest])
     count, max_abs, max_ulp, zeros, top = totals.tolist()
-    proven = Outcome("", int(count), max_abs, max_ulp, int(zeros), top, *tolerance, None)
+    proven = LeafResult("", int(count), max_abs, max_ulp, int(zeros), top, *tolerance, None)
     return proven, None if count == close.numel() else ~(close[..., 0] if formats[0].packed else close)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ulprit import _tolerances
 from ulprit._compare import device, values
-from ulprit._compare.values import Options, Outcome, differs
+from ulprit._compare.values import LeafResult, Options, differs
 from ulprit._errors import UnsupportedTypeError
 from ulprit._results.text import shape_text
 from ulprit._values import arrays
@@ -37,7 +37,7 @@ def is_leaf(value: object) -> bool:
     return arrays.is_jax(value)
 
 
-def outcomes(actual: Any, expected: Any, path: str, options: Options) -> list[Outcome]:
+def outcomes(actual: Any, expected: Any, path: str, options: Options) -> list[LeafResult]:
     torch = sys.modules.get("torch")
     if torch and _alike(actual, expected, torch, options):
         return [values.of_tensors(actual, expected, path, options)]
@@ -85,7 +85,7 @@ def _alike(actual: Any, expected: Any, torch: Any, options: Options) -> bool:
     )
 
 
-class _Side(NamedTuple):
+class _Operand(NamedTuple):
     dtype: str
     row: str
     shape: tuple[int, ...]
@@ -97,35 +97,35 @@ class _Side(NamedTuple):
     scheme: str | None = None
 
 
-def _describe(value: Any) -> _Side:
+def _describe(value: Any) -> _Operand:
     if arrays.is_torch(value):
         arrays.require_values(value)
         layout = str(value.layout).removeprefix("torch.")
         shape, strides = tuple(value.shape), value.stride() if layout == "strided" else None
         if value.is_quantized:
             dtype, scheme = str(value.dtype).removeprefix("torch."), str(value.qscheme())
-            return _Side(dtype, "float32", shape, str(value.device), layout, strides, scheme)
+            return _Operand(dtype, "float32", shape, str(value.device), layout, strides, scheme)
         name = arrays.dtype_name(value.dtype)
-        return _Side(name, name, values.unpacked(shape, name), str(value.device), layout, strides)
+        return _Operand(name, name, values.unpacked(shape, name), str(value.device), layout, strides)
     if isinstance(value, arrays.Array):
-        return _Side(
+        return _Operand(
             value.dtype_name, value.dtype_name, values.unpacked(value.shape, value.dtype_name), "cpu"
         )
     if not hasattr(value, "dtype"):
         kind = _kind(value)
-        return _Side(kind, _PYTHON_ROWS[kind], (), None)
+        return _Operand(kind, _PYTHON_ROWS[kind], (), None)
     name = arrays.dtype_name(value.dtype)
     if arrays.is_jax(value):
         arrays.require_values(value)
         places = sorted({"cpu" if d.platform == "cpu" else str(d) for d in value.devices()})
         row_major = tuple(math.prod(value.shape[axis + 1 :]) for axis in range(value.ndim))
-        return _Side(name, name, value.shape, ", ".join(places), strides=row_major)
+        return _Operand(name, name, value.shape, ", ".join(places), strides=row_major)
     steps = [divmod(stride, value.itemsize) for stride in value.strides]
     in_elements = tuple(whole + rest / value.itemsize if rest else whole for whole, rest in steps)
-    return _Side(name, name, value.shape, "cpu", strides=in_elements)
+    return _Operand(name, name, value.shape, "cpu", strides=in_elements)
 
 
-def _attributes(one: _Side, other: _Side, path: str, options: Options) -> list[Outcome]:
+def _attributes(one: _Operand, other: _Operand, path: str, options: Options) -> list[LeafResult]:
     found: list[tuple[str, object, object]] = []
     if one.shape != other.shape:
         found.append(("shapes", shape_text(one.shape), shape_text(other.shape)))
@@ -142,7 +142,7 @@ def _attributes(one: _Side, other: _Side, path: str, options: Options) -> list[O
     return [differs(path, *difference) for difference in found]
 
 
-def _dtypes_agree(one: _Side, other: _Side) -> bool:
+def _dtypes_agree(one: _Operand, other: _Operand) -> bool:
     if one.device and other.device:
         return one.dtype == other.dtype
     # As in NumPy and JAX, a Python number takes the dtype of an array that holds its kind.
@@ -161,7 +161,7 @@ def _kind(number: Any) -> str:
     return next(kind.__name__ for kind in (bool, *_NUMBERS) if isinstance(number, kind))
 
 
-def _scalars(actual: Any, expected: Any, path: str, options: Options) -> Outcome:
+def _scalars(actual: Any, expected: Any, path: str, options: Options) -> LeafResult:
     """As in PyTorch, two scalars need only be of one kind, and two truth values must be equal."""
     kinds = _kind(actual), _kind(expected)
     if options.check_dtype and kinds[0] != kinds[1]:
@@ -175,7 +175,7 @@ def _scalars(actual: Any, expected: Any, path: str, options: Options) -> Outcome
 
 def _values(
     actual: Any, expected: Any, path: str, tolerance: tuple[float, float], options: Options
-) -> Outcome:
+) -> LeafResult:
     if any(isinstance(side, int) and not -(2**63) <= side < 2**64 for side in (actual, expected)):
         return _long_integers(actual, expected, path, tolerance)
     if device.holds_both(actual, expected):
@@ -185,7 +185,7 @@ def _values(
     return values.of_arrays(arrays.as_array(actual), arrays.as_array(expected), path, tolerance, options)
 
 
-def _long_integers(actual: Any, expected: Any, path: str, tolerance: tuple[float, float]) -> Outcome:
+def _long_integers(actual: Any, expected: Any, path: str, tolerance: tuple[float, float]) -> LeafResult:
     """Python's integers have no limit, and no format holds these."""
     sides = [side.item() if hasattr(side, "item") else side for side in (actual, expected)]
     if all(isinstance(side, int) or cmath.isfinite(side) for side in sides):
@@ -199,7 +199,7 @@ def _long_integers(actual: Any, expected: Any, path: str, tolerance: tuple[float
         left = gap - atol**2 - rtol**2 * size
         if left <= 0 or left**2 <= 4 * atol**2 * rtol**2 * size:
             error = float(min(abs(a - e), Fraction(sys.float_info.max)))
-            return Outcome(path, 1, error, error, int(a == 0 != e), math.inf, *tolerance, None)
+            return LeafResult(path, 1, error, error, int(a == 0 != e), math.inf, *tolerance, None)
     return differs(path, "numbers", *sides)
 
 
@@ -213,7 +213,7 @@ def _dense(value: Any) -> Any:
 
 def _sparse(
     actual: Any, expected: Any, indices: tuple[str, ...], path: str, options: Options
-) -> list[Outcome]:
+) -> list[LeafResult]:
     """The same places must be stored, and close values in them. Nothing is made dense."""
     actual, expected = actual.detach(), expected.detach()
     if actual.is_sparse:
@@ -231,7 +231,7 @@ def _sparse(
     return outcomes(actual.values(), expected.values(), f"{path}.values()", options)
 
 
-def _composite(actual: Any, expected: Any, path: str, options: Options) -> list[Outcome] | None:
+def _composite(actual: Any, expected: Any, path: str, options: Options) -> list[LeafResult] | None:
     """Distributed and nested tensors are compared by their parts. None for any other."""
     distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     if isinstance(actual, distributed) or isinstance(expected, distributed):

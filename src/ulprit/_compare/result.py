@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ulprit._compare import text
-from ulprit._results.base import Result
+from ulprit._results.base import PlainResult
 
 Value = int | float | tuple[float, float]
 
@@ -57,7 +57,7 @@ class Failure:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Comparison(Result):
+class Comparison(PlainResult):
     """The result of `compare`, over all leaves. `str(comparison)` is the message for people."""
 
     size: int

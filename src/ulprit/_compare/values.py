@@ -35,7 +35,7 @@ class Options(NamedTuple):
         return self.given or _tolerances.loosest(self.table, first, second)
 
 
-class Outcome(NamedTuple):
+class LeafResult(NamedTuple):
     """What one pair of leaves adds to a `Comparison`."""
 
     path: str
@@ -50,8 +50,8 @@ class Outcome(NamedTuple):
     failure: Failure | None
 
     @staticmethod
-    def problem(path: str, words: str) -> "Outcome":
-        return Outcome(path, 0, 0.0, 0.0, 0, 0.0, 0.0, 0.0, Failure(path=path, problem=words))
+    def problem(path: str, words: str) -> "LeafResult":
+        return LeafResult(path, 0, 0.0, 0.0, 0, 0.0, 0.0, 0.0, Failure(path=path, problem=words))
 
     def admits_zeros(self) -> bool:
         # Two roundings cannot halve the allowance, so most leaves are spared the exact test.
@@ -62,8 +62,8 @@ class Outcome(NamedTuple):
         return Fraction(self.largest) * (1 - Fraction(self.rtol)) <= Fraction(self.atol)
 
 
-def differs(path: str, what: str, actual: object, expected: object) -> Outcome:
-    return Outcome.problem(path, f"the {what} differ: got {actual}, expected {expected}")
+def differs(path: str, what: str, actual: object, expected: object) -> LeafResult:
+    return LeafResult.problem(path, f"the {what} differ: got {actual}, expected {expected}")
 
 
 @functools.cache
@@ -91,7 +91,7 @@ def of_arrays(
     path: str,
     tolerance: tuple[float, float],
     options: Options,
-) -> Outcome:
+) -> LeafResult:
     ours, theirs = (
         side.bits[None] if side.format.packed and not side.shape else side.bits for side in (actual, expected)
     )
@@ -108,7 +108,7 @@ def _tensor_plan(dtype: "torch.dtype") -> tuple[tuple[Any, ...], str, int, bool,
     return how, arrays.dtype_name(dtype), format.itemsize, is_complex, format.packed
 
 
-def of_tensors(actual: "torch.Tensor", expected: "torch.Tensor", path: str, options: Options) -> Outcome:
+def of_tensors(actual: "torch.Tensor", expected: "torch.Tensor", path: str, options: Options) -> LeafResult:
     """As `of_arrays` for strided tensors of one dtype, without the cost of making NumPy arrays."""
     how, name, itemsize, is_complex, packed = _tensor_plan(actual.dtype)
     tolerance = options.tolerance(name, name)
@@ -124,9 +124,9 @@ def of_tensors(actual: "torch.Tensor", expected: "torch.Tensor", path: str, opti
 
 def _outcome(
     found: Any, path: str, tolerance: tuple[float, float], dtypes: tuple[str, str], shape: tuple[int, ...]
-) -> Outcome:
+) -> LeafResult:
     size, max_abs, max_ulp, flushed, largest, details = found
     if details:
         totals = max_abs, max_ulp, flushed
         details = failure.explain(failure.Details(*details), totals, path, tolerance, dtypes, tuple(shape))
-    return Outcome(path, size, max_abs, max_ulp, flushed, largest, *tolerance, details)
+    return LeafResult(path, size, max_abs, max_ulp, flushed, largest, *tolerance, details)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ulprit._compare import leaves
-from ulprit._compare.values import Options, Outcome, differs
+from ulprit._compare.values import LeafResult, Options, differs
 from ulprit._errors import UnsupportedTypeError, UsageError
 from ulprit._results import text
 from ulprit._values import trees
@@ -14,7 +14,7 @@ _Children = Iterable[tuple[str, object, object]]
 _KEYS_SHOWN = 8
 
 
-def outcomes(actual: object, expected: object, options: Options) -> list[Outcome]:
+def outcomes(actual: object, expected: object, options: Options) -> list[LeafResult]:
     """An outcome for each pair of leaves, and for each pair of containers that differ in structure."""
     __tracebackhide__ = True
     if leaves.is_leaf(actual) and leaves.is_leaf(expected):
@@ -30,7 +30,7 @@ def outcomes(actual: object, expected: object, options: Options) -> list[Outcome
 class _Walk:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.found: list[Outcome] = []
+        self.found: list[LeafResult] = []
         self.misaligned = False
         self.entered: set[tuple[int, int]] = set()
 
@@ -89,5 +89,5 @@ class _Walk:
                 for verb, keys in (("lacks", missing), ("adds", extra))
                 if keys
             ]
-            self.found.append(Outcome.problem(path, f"the {kind} differ: actual {' and '.join(parts)}"))
+            self.found.append(LeafResult.problem(path, f"the {kind} differ: actual {' and '.join(parts)}"))
         return [key for key in expected if key in actual]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ulprit._diff import scanning
 from ulprit._diff.alignment import Pair
 from ulprit._diff.noise import Floats, Floor
-from ulprit._diff.scanning import Tally
+from ulprit._diff.scanning import DifferenceCounts
 
 # This many values give a line's spread to about a fifth, so twice the tensor's scale is no accident.
 _PROBES, _SHORTEST, _LOUD = 64, 8, 2
@@ -20,7 +20,7 @@ _MOST = 1 << 14
 
 
 class Rejudged(NamedTuple):
-    tally: Tally
+    tally: DifferenceCounts
     loudness: float = 1.0
     """How many times the tensor's scale the worst value's line has."""
     note: str | None = None
@@ -65,7 +65,7 @@ def _ratios(
     return ratios[0], ratios[1], near
 
 
-def rejudge(pair: Pair, tally: Tally, floor: Floor, scale: float) -> Rejudged:
+def rejudge(pair: Pair, tally: DifferenceCounts, floor: Floor, scale: float) -> Rejudged:
     """The values outside the tensor's floor, against the floor of their own lines."""
     if tally.special or not floor.near.atol:
         return Rejudged(tally)

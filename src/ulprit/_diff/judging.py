@@ -13,7 +13,7 @@ from ulprit._diff.alignment import Pair
 from ulprit._diff.noise import Bound, Floor
 from ulprit._diff.patterns import ErrorProfile
 from ulprit._diff.results import TensorDiff, WorstValues
-from ulprit._diff.scanning import PairSample, Tally
+from ulprit._diff.scanning import DifferenceCounts, PairSample
 from ulprit._results import text
 from ulprit._results.verdict import Verdict
 from ulprit.formats import Format
@@ -66,7 +66,7 @@ def _hidden_by_loud_values(sample: PairSample, floor: Floor, scale: float) -> bo
 
 
 def _doubts(
-    pair: Pair, sample: PairSample, tally: Tally, format: Format, floor: Floor, scale: float
+    pair: Pair, sample: PairSample, tally: DifferenceCounts, format: Format, floor: Floor, scale: float
 ) -> list[str]:
     """Reasons not to call it rounding, although no single value is outside the floor."""
     doubts = []
@@ -105,7 +105,7 @@ def _too_few_digits(sample: PairSample, floor: Floor, scale: float) -> bool:
     return bool((large & (gap > floor.near.allowed(size)) & (slack > 0)).any())
 
 
-def _explanations(sample: PairSample, tally: Tally, floor: Floor) -> list[str]:
+def _explanations(sample: PairSample, tally: DifferenceCounts, floor: Floor) -> list[str]:
     notes = []
     if tally.special:
         notes.append(
@@ -143,7 +143,7 @@ def _noise_around_zero(
     return indices, notes
 
 
-def _worst(pair: Pair, tally: Tally, near: Bound) -> WorstValues | None:
+def _worst(pair: Pair, tally: DifferenceCounts, near: Bound) -> WorstValues | None:
     if tally.worst < 0:
         return None
     one = scanning.at(pair, np.array([tally.worst]))

@@ -27,7 +27,7 @@ _RUN = 8
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
-class Tally(NamedTuple):
+class DifferenceCounts(NamedTuple):
     differing: int = 0
     outside: int = 0
     far: int = 0
@@ -71,18 +71,20 @@ def slack(side: Side) -> Floats | None:
     return np.asarray(side.slack + (side.slack > 0) * 2.0**-51 * np.abs(values))
 
 
-def tally(pair: Pair, floor: Floor, advance: Callable[[float], None] = lambda _: None) -> Tally:
+def tally(pair: Pair, floor: Floor, advance: Callable[[float], None] = lambda _: None) -> DifferenceCounts:
     """`advance` is told each fraction of the work as it is done."""
     slacks = [found for side in (pair.a, pair.b) if (found := slack(side)) is not None]
     room = np.asarray(sum(slacks)) if slacks else None
-    total, offset = Tally(), 0
+    total, offset = DifferenceCounts(), 0
     for index in _pieces(pair.a.array.bits.shape, _PIECE) if pair.count else ():
         a, b = _piece(pair.a.array, index), _piece(pair.b.array, index)
         piece = None if room is None else np.ascontiguousarray(room[index])
         codecs = _native.codec(a.format), _native.codec(b.format)
-        part = Tally(*_native.core.tally(a.bits, codecs[0], b.bits, codecs[1], piece, *floor, total.ratio))
+        part = DifferenceCounts(
+            *_native.core.tally(a.bits, codecs[0], b.bits, codecs[1], piece, *floor, total.ratio)
+        )
         worst = (offset + part.worst, part.ratio) if part.ratio > total.ratio else (total.worst, total.ratio)
-        total = Tally(
+        total = DifferenceCounts(
             total.differing + part.differing,
             total.outside + part.outside,
             total.far + part.far,

@@ -33,7 +33,7 @@ class Bridge(NamedTuple):
     that holds, so they count as bugs until the few that remain are judged in full."""
 
 
-class Pairing(NamedTuple):
+class SharedSteps(NamedTuple):
     """The steps that the runs are known to share, by their numbers."""
 
     forward: Mapping[int, int]
@@ -48,7 +48,7 @@ def bridge(
     runs: tuple[Run, Run],
     a: list[Value],
     b: list[Value],
-    pairing: Pairing,
+    pairing: SharedSteps,
     contract: Contract,
     is_tentative: Callable[[Expression], bool],
 ) -> Bridge:
@@ -109,7 +109,7 @@ def meeting_points(made: Bridge) -> list[tuple[RecordedOp, RecordedOp]]:
     ]
 
 
-def _open(a: Expression, b: Expression, pairing: Pairing) -> None:
+def _open(a: Expression, b: Expression, pairing: SharedSteps) -> None:
     """A shared step that only one side reads may be part of what the other does in one op."""
     for _ in range(_MOST_OPENED):
         ours = {key[0] for key in a.leaves if isinstance(key, tuple)}
@@ -160,7 +160,7 @@ def _alike_inputs(a: Run, ours: list[Value], b: Run, theirs: list[Value]) -> dic
 
 
 def _judging(
-    a: Expression, b: Expression, pairing: Pairing, contract: Contract
+    a: Expression, b: Expression, pairing: SharedSteps, contract: Contract
 ) -> Callable[[float], Difference | None]:
     """`judging.other_ops` for a given `within`, with the steps paired as they are now."""
     ours, theirs = _unshared_inputs(a, b.run), _unshared_inputs(b, a.run)

@@ -15,7 +15,7 @@ from ulprit._results.verdict import Verdict, loosest, worst
 from ulprit._runtime import terminal
 
 if TYPE_CHECKING:
-    from ulprit._drift.walk import Attribution, Walk
+    from ulprit._drift.walk import Attribution, DriftWalk
 
 # Naming a cause takes seconds, and later bugs often have the cause of the first.
 _DIAGNOSED = 3
@@ -86,7 +86,7 @@ def _blind_spots(a: Run, b: Run) -> list[str]:
     return found
 
 
-def _notes(walk: "Walk", a: Run, b: Run) -> list[str]:
+def _notes(walk: "DriftWalk", a: Run, b: Run) -> list[str]:
     notes = [f"An argument changed, but no bit of the result, in {change}" for change in walk.harmless]
     if walk.flip is not None:
         notes.append(
@@ -113,9 +113,9 @@ def compare(a: Run, b: Run, names: tuple[str, str], contract: Contract | None = 
     ops, notes, matched, differing = list[OpDiff](), list[str](), len(a.steps), 0
     if not _identical(a, b):
         require_torch("Comparing recordings that differ")
-        from ulprit._drift.walk import Walk
+        from ulprit._drift.walk import DriftWalk
 
-        pairs, walk = alignment.align(a.steps, b.steps), Walk(a, b, contract or Contract())
+        pairs, walk = alignment.align(a.steps, b.steps), DriftWalk(a, b, contract or Contract())
         with terminal.progress("Judging ops", len(pairs)) as advance:
             walk.go(pairs, advance)
         ops, notes, matched, differing = (

@@ -152,26 +152,22 @@ class ExactValue:
 
     def diagnosis_of(self, index: int, got: Array) -> Diagnose:
         """It derives the oracle again when it is called, since to keep each would take gigabytes."""
-        contract = self._program.contract
-        return functools.partial(_diagnose, self._expression, self._operands, contract, index, got)
+        given = self._expression, self._operands, self._program.contract
+        return lambda: again.diagnose(index, got) if (again := ExactValue.of(*given)) else None
+
+    def diagnose(self, index: int, got: Array) -> Diagnosis | None:
+        found, expression = self._assess(index, got), self._expression
+        if found[index].verdict != Verdict.BUG:
+            return None
+        # The kernel is at hand only if this PyTorch gives the same bits.
+        here = run_here(expression) if self._operands == own_operands(expression) else None
+        kernel = expression if here and np.array_equal(here[index].bits, got.bits) else None
+        report = judging.conclude([findings.describe(one, pictures=False) for one in found])
+        judgement = judging.Judgement(report, found, [found[index]])
+        with warnings.catch_warnings(action="ignore"):
+            report = _diagnosis.diagnosed(kernel, self._oracle, judgement)
+        return report.diagnoses[0] if report.diagnoses else None
 
 
 def _in_order(got: Array) -> Array:
     return got._replace(bits=np.asarray(got.bits, order="C"))
-
-
-def _diagnose(
-    expression: Expression, operands: Operands, contract: Contract, index: int, got: Array
-) -> Diagnosis | None:
-    exact = ExactValue.of(expression, operands, contract)
-    assert exact is not None
-    found = exact._assess(index, got)
-    if found[index].verdict != Verdict.BUG:
-        return None
-    # The kernel is at hand only if this PyTorch gives the same bits.
-    here = run_here(expression) if operands == own_operands(expression) else None
-    kernel = expression if here and np.array_equal(here[index].bits, got.bits) else None
-    report = judging.conclude([findings.describe(one, pictures=False) for one in found])
-    with warnings.catch_warnings(action="ignore"):
-        report = _diagnosis.diagnosed(kernel, exact._oracle, judging.Judgement(report, found, [found[index]]))
-    return report.diagnoses[0] if report.diagnoses else None

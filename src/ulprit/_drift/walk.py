@@ -10,7 +10,7 @@ import numpy as np
 from ulprit._contract import Contract
 from ulprit._drift import bridging, judging, origins
 from ulprit._drift.alignment import Pair
-from ulprit._drift.bridging import Bridge, Pairing
+from ulprit._drift.bridging import Bridge, SharedSteps
 from ulprit._drift.differences import NOT_KEPT, Difference
 from ulprit._drift.escapes import ArgumentChange, Escapes, changed_arguments
 from ulprit._drift.exact import TooLargeError
@@ -78,7 +78,7 @@ def _naming_step(steps: list[RecordedOp]) -> RecordedOp | None:
     return next((step for step in reversed(steps) if not step.rule.duplicates), steps[-1] if steps else None)
 
 
-class Walk:
+class DriftWalk:
     def __init__(self, a: Run, b: Run, contract: Contract) -> None:
         self._contract = contract
         self.attributions: list[Attribution] = []
@@ -92,7 +92,7 @@ class Walk:
         self._forward: dict[int, int] = {}
         self._backward: dict[int, int] = {}
         self._faulty: set[int] = set()
-        self._pairing = Pairing(self._forward, self._backward, self._faulty, set())
+        self._pairing = SharedSteps(self._forward, self._backward, self._faulty, set())
         # The rest are keyed by A's numbers.
         self._carriers: set[int] = set()
         """The steps that left a difference in their storage, and where it lies is alike in both runs."""

@@ -13,7 +13,7 @@ from ulprit._tape.machine import Machine, Policy, ShapeChangedError
 from ulprit._tape.nodes import Node, Ref, Slot
 
 
-class Source(Protocol):
+class Replayable(Protocol):
     """A recorded reference."""
 
     @property
@@ -26,7 +26,7 @@ class Simulation:
     def __init__(
         self,
         nodes: list[Node],
-        source: Source,
+        source: Replayable,
         rerun: Callable[[Policy], tuple[list[Node], list[Tensor]]],
         new_survey: Callable[[list[Node] | None], Survey],
         seed: str,

@@ -134,7 +134,7 @@ def as_held(view: View) -> Tensor:
     return view.on(view.buffer.held.detach())
 
 
-class Run:
+class NativeRun:
     """Runs steps in their own dtypes."""
 
     def __init__(

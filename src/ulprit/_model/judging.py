@@ -18,7 +18,7 @@ from ulprit._budget.oracle import Assessment, Oracle
 from ulprit._check.checking import Standard
 from ulprit._contract import Contract
 from ulprit._model import sizes
-from ulprit._model.cuts import Cut, Cuts, Run, Stretch, as_held, stretch_to
+from ulprit._model.cuts import Cut, Cuts, NativeRun, Stretch, as_held, stretch_to
 from ulprit._model.graph import Buffer, Step, View
 from ulprit._model.sizes import Errors
 from ulprit._results.report import Diagnosis, Output
@@ -141,10 +141,10 @@ class Judge:
     ) -> list[Tensor]:
         if len(targets) == 1:
             (cut,) = targets
-            run = Run(self._cuts, cut, given, stored)
+            run = NativeRun(self._cuts, cut, given, stored)
             run.through(steps, [cut.buffer])
             return [run.read(cut.view, cut.place.time)]
-        run = Run(self._cuts, None, given, stored)
+        run = NativeRun(self._cuts, None, given, stored)
         run.through(steps, [cut.buffer for cut in targets])
         return [run.made(cut.view) for cut in targets]
 

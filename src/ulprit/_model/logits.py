@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ulprit._error_model.sums import FLOAT32_ROUNDOFF, ONE_ROUNDING, RANDOM_WALK
-from ulprit._model.cuts import Cut, Cuts, Run, stretch_to
+from ulprit._model.cuts import Cut, Cuts, NativeRun, stretch_to
 from ulprit._model.graph import Buffer, Graph, Role
 from ulprit._results import text
 from ulprit._results.model import Token
@@ -41,7 +41,7 @@ def find(graph: Graph, cuts: list[Cut]) -> Cut | None:
 
 def _noisy(cut: Cut, generator: torch.Generator, roundoff: float) -> Tensor:
     """One more rounding of what comes from weights changes all later roundings too."""
-    run, steps = Run(Cuts()), stretch_to([cut.place], Cuts()).steps
+    run, steps = NativeRun(Cuts()), stretch_to([cut.place], Cuts()).steps
 
     def shake(buffer: Buffer) -> None:
         step = buffer.step

@@ -12,12 +12,12 @@ import numpy as np
 
 from ulprit._errors import UsageError
 from ulprit._model import likeness
-from ulprit._model.cuts import Cut, Cuts, Grounds, Run, as_held
+from ulprit._model.cuts import Cut, Cuts, Grounds, NativeRun, as_held
 from ulprit._model.dumps import Dump, Dumped
 from ulprit._model.graph import Buffer, Graph, Place, Role
 from ulprit._model.layouts import Layout, layouts
 from ulprit._model.naming import Names
-from ulprit._model.searching import Search
+from ulprit._model.searching import ValueSearch
 from ulprit._results import text
 from ulprit._values import arrays
 from ulprit._values.arrays import Array
@@ -119,7 +119,7 @@ def _laid_out(graph: Graph, named: dict[Dumped, Place]) -> list[Cut]:
     open_: dict[Buffer, list[Dumped]] = collections.defaultdict(list)
     for tensor in (tensor for tensor in named if ways[tensor] and tensor not in settled):
         open_[named[tensor].view.buffer].append(tensor)
-    run, unsure = Run(forced), []
+    run, unsure = NativeRun(forced), []
 
     def choose(buffer: Buffer) -> None:
         for tensor in open_.pop(buffer, ()):
@@ -243,7 +243,7 @@ def match(graph: Graph, dump: Dump, given_names: object) -> Matching:
         left = [tensor for tensor in left if ".input" not in tensor.name]
     groups = _fusable(graph)
     free = [t for t in left if names.hidden_in(t.name) is None and t not in stated and t not in exact]
-    search = Search(graph, cuts, free + [piece for tensor in free for piece in _pieces(tensor, groups)])
+    search = ValueSearch(graph, cuts, free + [piece for tensor in free for piece in _pieces(tensor, groups)])
     search.run()
     for cut in sorted(search.cuts, key=lambda cut: (cut.buffer.time, cut.place.time)):
         if _too_coarse(cut):

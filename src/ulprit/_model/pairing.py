@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from ulprit._budget.allowance import Floats
 from ulprit._model import logits, precision, sizes
-from ulprit._model.cuts import Cut, Cuts, Run, stretch_to
+from ulprit._model.cuts import Cut, Cuts, NativeRun, stretch_to
 from ulprit._model.dumps import Dump
 from ulprit._model.graph import Buffer, Graph
 from ulprit._model.judging import distinct
@@ -40,7 +40,7 @@ def _paired(model: Module, call: Call, dump: Dump, names: object, narrowed_to: t
     matching = match(graph, dump, names)
     targets, cuts = distinct(matching.cuts)
     paired = Paired(graph, matching, targets, cuts, {}, None, narrowed_to)
-    waiting, answer, run = collections.defaultdict(list), logits.find(graph, targets), Run(Cuts())
+    waiting, answer, run = collections.defaultdict(list), logits.find(graph, targets), NativeRun(Cuts())
     for cut in targets:
         waiting[cut.buffer].append(cut)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ulprit._budget.allowance import Floats
 from ulprit._model import likeness, naming
-from ulprit._model.cuts import Cut, Cuts, Grounds, Run, stretch_to
+from ulprit._model.cuts import Cut, Cuts, Grounds, NativeRun, stretch_to
 from ulprit._model.dumps import Dumped
 from ulprit._model.graph import Buffer, Graph, Place, Role
 from ulprit._model.layouts import Layout, Shape, layouts
@@ -56,7 +56,7 @@ def _distinct(places: Iterable[Place]) -> list[Place]:
     return list({place.view: place for place in reversed(ranked)}.values())
 
 
-class Search:
+class ValueSearch:
     def __init__(self, graph: Graph, cuts: list[Cut], tensors: list[Dumped]) -> None:
         self._graph, self.cuts, self.left = graph, list(cuts), list(tensors)
         grouped = collections.defaultdict(list)
@@ -83,7 +83,7 @@ class Search:
             ]
         return self._samples[shape]
 
-    def _compare(self, run: Run, buffer: Buffer) -> Iterator[_Candidate]:
+    def _compare(self, run: NativeRun, buffer: Buffer) -> Iterator[_Candidate]:
         for place in self._places.get(buffer, ()):
             if place.view.dtype.is_complex or place.view.format.packed:
                 continue
@@ -97,7 +97,7 @@ class Search:
     def _best(self, cuts: list[Cut], places: list[Place] | None = None) -> dict[Dumped, _Candidate]:
         """For each tensor that resembles anything, on a run to `places` or to the end."""
         found, forced = collections.defaultdict(list), Cuts(cuts)
-        run = Run(forced)
+        run = NativeRun(forced)
 
         def compare(buffer: Buffer) -> None:
             for candidate in self._compare(run, buffer):

@@ -72,7 +72,7 @@ def _run_module(module: Module, call: Call, tensors: list[Tensor]) -> list[Tenso
     return [x.clone() for x in _results(module(*args, **kwargs))]
 
 
-class _Tracer:
+class _ModuleTracer:
     obstacle: str | None = None
 
     def __init__(self, model: Module, call: Call, closed: set[str]) -> None:
@@ -258,7 +258,7 @@ def trace(model: Module, call: Call) -> Graph:
     closed: set[str] = set()
     while True:
         copies = Inputs(*call).for_reference()
-        tracer = _Tracer(model, copies, closed)
+        tracer = _ModuleTracer(model, copies, closed)
         tracer.run(copies)
         found = tracer.branching | {call.path for call in tracer.asking if _is_minor(call, tracer.steps)}
         if found <= closed:

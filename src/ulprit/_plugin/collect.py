@@ -14,7 +14,7 @@ import pytest
 from ulprit._errors import UsageError
 from ulprit._plugin import isolate
 from ulprit._plugin.flags import Flags
-from ulprit._plugin.outcome import OUTCOME, Outcome, mode_of
+from ulprit._plugin.outcome import OUTCOME, CaseRecord, mode_of
 from ulprit._registry import settings
 from ulprit._results.suite import Case
 
@@ -28,9 +28,9 @@ def install(config: pytest.Config) -> None:
 
 def _judge(config: pytest.Config) -> Any:
     """Made by the first test that runs, since it loads PyTorch."""
-    from ulprit._plugin.judge import Judge
+    from ulprit._plugin.judge import CaseJudge
 
-    return config.stash.setdefault(_JUDGE, Judge(mode_of(config), Flags.of(config)))
+    return config.stash.setdefault(_JUDGE, CaseJudge(mode_of(config), Flags.of(config)))
 
 
 def _escape(name: str) -> str:
@@ -53,7 +53,7 @@ def _command(item: pytest.Item) -> str:
     return shlex.join(["pytest", test, *Flags.of(config).words()])
 
 
-def _conclude(item: pytest.Item, outcome: Outcome) -> None:
+def _conclude(item: pytest.Item, outcome: CaseRecord) -> None:
     case = replace(outcome.case, test=item.nodeid, reproducer=_command(item) if outcome.case.failed else None)
     item.stash[OUTCOME] = replace(outcome, case=case, order=item.stash[OUTCOME].order)
     if case.failed:
@@ -96,7 +96,7 @@ def _test(module: pytest.Module, op: Any, case: Case) -> pytest.Item:
         try:
             outcome = _judge(config)(op, named)
         except UsageError as error:
-            outcome = Outcome(case=replace(named, error=True, message=str(error)))
+            outcome = CaseRecord(case=replace(named, error=True, message=str(error)))
         except Exception as error:
             raise error.with_traceback(_from_user_code(error.__traceback__))  # noqa: B904
         if outcome.device_died:
@@ -130,7 +130,7 @@ def items(module: pytest.Module, ops: Iterable[tuple[str, Any]]) -> list[pytest.
         found += [(_test(module, op, case), case) for case in cases]
     for order, (item, case) in enumerate(found):
         item.add_marker("ulprit")
-        item.stash[OUTCOME] = Outcome(case=replace(case, test=item.nodeid), order=order)
+        item.stash[OUTCOME] = CaseRecord(case=replace(case, test=item.nodeid), order=order)
     supervisor: Any = module.config.pluginmanager.get_plugin(isolate.NAME)
     if supervisor is not None:
         supervisor.modules[str(module.path)] = None

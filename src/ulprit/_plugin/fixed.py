@@ -10,7 +10,7 @@ from ulprit._budget import findings, memory_faults
 from ulprit._budget.judging import Judgement
 from ulprit._budget.running import report_of_death
 from ulprit._errors import DeviceDiedError
-from ulprit._plugin.trials import Run, Trial
+from ulprit._plugin.trials import PlainCall, SizedInput
 from ulprit._results import text
 from ulprit._results.report import Output, Report
 from ulprit._results.verdict import Verdict
@@ -30,7 +30,7 @@ def tolerance(op: Any, dtype: str) -> Row:
     return row
 
 
-def _named(run: Run) -> dict[str, Any]:
+def _named(run: PlainCall) -> dict[str, Any]:
     return {trees.label("output", path): value for path, value in trees.leaves(run.result)} | run.changed
 
 
@@ -62,7 +62,7 @@ def _output(op: Any, name: str, got: Any, wanted: Any, check_dtype: bool) -> Out
     )
 
 
-def compare(op: Any, kernel: Callable[..., Any], trial: Trial) -> Report:
+def compare(op: Any, kernel: Callable[..., Any], trial: SizedInput) -> Report:
     wanted, conventions = _named(trial.native_run), trial.standard.conventions
     try:
         run = trial.run(kernel)

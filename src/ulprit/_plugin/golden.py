@@ -107,7 +107,7 @@ class _Module:
     uses: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-class _Ledger:
+class _GoldenUses:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._modules: dict[str, _Module] = {}
@@ -174,4 +174,4 @@ class _Ledger:
 
 
 def install(config: pytest.Config) -> None:
-    config.pluginmanager.register(_Ledger(config), "ulprit-goldens")
+    config.pluginmanager.register(_GoldenUses(config), "ulprit-goldens")

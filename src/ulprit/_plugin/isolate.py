@@ -20,7 +20,7 @@ from typing import Any
 
 import pytest
 
-from ulprit._plugin.outcome import OUTCOME, Outcome
+from ulprit._plugin.outcome import OUTCOME, CaseRecord
 from ulprit._results import plain
 from ulprit._results.verdict import Verdict
 from ulprit._runtime import processes
@@ -116,7 +116,7 @@ class Supervisor:
         self.modules: dict[str, None] = {}
         """Every module with ops, since one may attach providers to another's op."""
 
-    def run(self, item: pytest.Item) -> Outcome:
+    def run(self, item: pytest.Item) -> CaseRecord:
         outcome = None
         try:
             outcome = self._ask(item)
@@ -126,23 +126,23 @@ class Supervisor:
             if outcome is None or outcome.case.failed:
                 self.pytest_unconfigure()
 
-    def _ask(self, item: pytest.Item) -> Outcome:
+    def _ask(self, item: pytest.Item) -> CaseRecord:
         case = item.stash[OUTCOME].case
         if self._worker is None:
             worker = self._worker = _Worker(self._config, list(self.modules))
             ready, printed = worker.receive(STARTUP_SECONDS), worker.output()
             if ready is None:
                 message = f"The worker process {worker.ending()} before any test.\n\n{printed[-LOG_TAIL:]}"
-                return Outcome(case=replace(case, error=True, message=message))
+                return CaseRecord(case=replace(case, error=True, message=message))
         worker, limit = self._worker, self._config.getoption("ulprit_timeout")
         start = time.monotonic()
         worker.send([str(item.path), item.name])
         reply, printed = worker.receive(limit + GRACE_SECONDS), worker.output()
         if isinstance(reply, str):
-            return Outcome(case=replace(case, error=True, message=reply))
+            return CaseRecord(case=replace(case, error=True, message=reply))
         if reply is not None:
             sys.stdout.write(printed)
-            return plain.from_plain(Outcome, reply)
+            return plain.from_plain(CaseRecord, reply)
         if time.monotonic() - start >= limit:
             verdict, what = (
                 Verdict.INCONCLUSIVE,
@@ -153,7 +153,7 @@ class Supervisor:
         else:
             verdict, what = Verdict.BUG, f"the worker process crashed: it {worker.ending()}"
         message = f"{verdict}: {what}\n\n{_NOISE.sub('', printed)[-LOG_TAIL:]}".rstrip()
-        return Outcome(case=replace(case, verdict=verdict, message=message))
+        return CaseRecord(case=replace(case, verdict=verdict, message=message))
 
     def pytest_unconfigure(self) -> None:
         worker, self._worker = self._worker, None

@@ -8,8 +8,8 @@ from ulprit._calling import devices
 from ulprit._plugin import fixed, overrides
 from ulprit._plugin.flags import Flags
 from ulprit._plugin.inputs import OpInputs, is_size
-from ulprit._plugin.outcome import Outcome
-from ulprit._plugin.trials import Trial, as_kernel
+from ulprit._plugin.outcome import CaseRecord
+from ulprit._plugin.trials import SizedInput, as_kernel
 from ulprit._registry.op import NATIVE
 from ulprit._results.report import Report
 from ulprit._results.suite import Case, Mode
@@ -20,28 +20,28 @@ from ulprit._values import trees
 _Kernel = Callable[..., Any]
 
 
-class Judge:
+class CaseJudge:
     """Keeps the trials of the latest op and dtype only, since a budget is several times its output's size."""
 
     def __init__(self, mode: Mode, flags: Flags) -> None:
         self._mode, self._flags = mode, flags
         self._key: object = None
-        self._trials: list[Trial] = []
+        self._trials: list[SizedInput] = []
 
-    def _trials_of(self, op: Any, case: Case) -> list[Trial]:
+    def _trials_of(self, op: Any, case: Case) -> list[SizedInput]:
         # Another module may have other fixtures.
         key = id(op), case.dtype, case.test.partition("::")[0]
         if key != self._key:
             self._key, self._trials = None, []
             inputs = OpInputs(op, case.op, case.dtype, self._flags)
-            self._key, self._trials = key, [Trial(inputs, size) for size in inputs.sizes()]
+            self._key, self._trials = key, [SizedInput(inputs, size) for size in inputs.sizes()]
         return self._trials
 
-    def __call__(self, op: Any, case: Case) -> Outcome:
+    def __call__(self, op: Any, case: Case) -> CaseRecord:
         impl, trials = op.impls[case.provider], self._trials_of(op, case)
         supported = [trial for trial in trials if impl.supports_args(*trial.args)]
         if not supported:
-            return Outcome(
+            return CaseRecord(
                 case=replace(case, message=f"supports_args of {case.provider} takes none of the inputs")
             )
         kernel = as_kernel(op, impl, supported[0])
@@ -50,10 +50,10 @@ class Judge:
         else:
             case = self._judge(op, case, kernel, supported)
         if case.failed and devices.any_dead(value for _, value in trees.leaves(supported[0].args)):
-            return Outcome(case=case, device_died=True)
+            return CaseRecord(case=case, device_died=True)
         return overrides.review(op, case, kernel, trials, supported)
 
-    def _judge(self, op: Any, case: Case, kernel: _Kernel, trials: list[Trial]) -> Case:
+    def _judge(self, op: Any, case: Case, kernel: _Kernel, trials: list[SizedInput]) -> Case:
         searches = _search(kernel, trials) if self._mode == "stress" else []
         judged = dict(searches)
         for trial in trials:
@@ -79,9 +79,9 @@ class Judge:
         return replace(case, verdict=report.verdict, inputs=tuple(judged), report=report, message=message)
 
 
-def _search(kernel: _Kernel, trials: list[Trial]) -> list[tuple[str, Report]]:
+def _search(kernel: _Kernel, trials: list[SizedInput]) -> list[tuple[str, Report]]:
     """One search for each setting of the generator's other arguments, up to the first failure."""
-    starts: dict[str, Trial] = {}
+    starts: dict[str, SizedInput] = {}
     for trial in trials:
         starts.setdefault(repr({k: v for k, v in trial.size.values.items() if not is_size(v)}), trial)
     found = []

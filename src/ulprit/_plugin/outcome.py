@@ -8,7 +8,7 @@ from ulprit._results.suite import Case, Mode, Override
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class CaseRecord:
     case: Case
     overrides: tuple[Override, ...] = ()
     needed: tuple[str, ...] = ()
@@ -18,7 +18,7 @@ class Outcome:
     """The place in its module, since under xdist tests end in any order."""
 
 
-OUTCOME = pytest.StashKey[Outcome]()
+OUTCOME = pytest.StashKey[CaseRecord]()
 
 
 def mode_of(config: pytest.Config) -> Mode:

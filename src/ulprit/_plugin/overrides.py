@@ -10,8 +10,8 @@ import numpy as np
 from ulprit._budget.allowance import Floats
 from ulprit._budget.running import run_kernel
 from ulprit._plugin.fixed import Row
-from ulprit._plugin.outcome import Outcome
-from ulprit._plugin.trials import Trial
+from ulprit._plugin.outcome import CaseRecord
+from ulprit._plugin.trials import SizedInput
 from ulprit._registry.op import NATIVE
 from ulprit._results.suite import Case, Override
 from ulprit._tolerances import DEFAULT_TOLERANCES
@@ -76,8 +76,8 @@ def _rejects(row: Row, got: Floats, native: Floats) -> bool:
 
 
 def review(
-    op: Any, case: Case, kernel: Callable[..., Any], trials: list[Trial], supported: list[Trial]
-) -> Outcome:
+    op: Any, case: Case, kernel: Callable[..., Any], trials: list[SizedInput], supported: list[SizedInput]
+) -> CaseRecord:
     rows = _overridden(op)
     needs: dict[str, _Need] = {}
     for trial in trials if rows else ():
@@ -105,7 +105,7 @@ def review(
     found = {
         dtype: _finding(case.op, dtype, rows[dtype], need) for dtype, need in needs.items() if need.typical
     }
-    return Outcome(
+    return CaseRecord(
         case=case,
         overrides=tuple(finding for finding in found.values() if finding is not None),
         needed=tuple(dtype for dtype, finding in found.items() if finding is None),

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from ulprit._errors import UsageError
-from ulprit._plugin.outcome import OUTCOME, Outcome, mode_of
+from ulprit._plugin.outcome import OUTCOME, CaseRecord, mode_of
 from ulprit._registry.op import NATIVE
 from ulprit._results import plain
 from ulprit._results.suite import NOTHING_RAN, Case, Override, Suite
@@ -23,7 +23,7 @@ def install(config: pytest.Config) -> None:
     config.pluginmanager.register(Gatherer(config), NAME)
 
 
-def settle(outcome: Outcome, report: pytest.TestReport) -> Outcome:
+def settle(outcome: CaseRecord, report: pytest.TestReport) -> CaseRecord:
     """Adds what only pytest knows: a skip by a mark, an exception, a failed fixture, a dead process."""
     case = outcome.case
     xfailed = report.skipped and hasattr(report, "wasxfail")
@@ -40,7 +40,7 @@ def settle(outcome: Outcome, report: pytest.TestReport) -> Outcome:
 class Gatherer:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self.outcomes: dict[str, Outcome] = {}
+        self.outcomes: dict[str, CaseRecord] = {}
         self._uncollected = False
         self._suite: Suite | None = None
         self._written = ""
@@ -55,7 +55,7 @@ class Gatherer:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "ulprit_op"):
-            self.outcomes[report.nodeid] = plain.from_plain(Outcome, report.ulprit_op)
+            self.outcomes[report.nodeid] = plain.from_plain(CaseRecord, report.ulprit_op)
         if report.nodeid in self.outcomes:
             self.outcomes[report.nodeid] = settle(self.outcomes[report.nodeid], report)
 
@@ -96,7 +96,7 @@ class Gatherer:
             terminalreporter.write_line(printable(line))
 
 
-def _overrides(outcomes: Sequence[Outcome]) -> tuple[Override, ...]:
+def _overrides(outcomes: Sequence[CaseRecord]) -> tuple[Override, ...]:
     """An override is too tight if any test says so, and too loose if none needs it."""
     needed = {(outcome.case.op, dtype) for outcome in outcomes for dtype in outcome.needed}
     chosen: dict[tuple[str, str], Override] = {}

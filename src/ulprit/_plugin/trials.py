@@ -17,7 +17,7 @@ from ulprit._values.copies import Inputs as Arguments
 from ulprit._values.copies import StrayWrite, plain_copy
 
 
-class Run(NamedTuple):
+class PlainCall(NamedTuple):
     """One call of a function, with no budget."""
 
     result: Any
@@ -28,7 +28,7 @@ class Run(NamedTuple):
     strays: list[StrayWrite]
 
 
-class Trial:
+class SizedInput:
     def __init__(self, inputs: OpInputs, size: Size) -> None:
         self.inputs, self.size = inputs, size
         self.args = inputs.generate(size.values)
@@ -45,10 +45,10 @@ class Trial:
         return self.standard.oracle((self.args, {}))
 
     @functools.cached_property
-    def native_run(self) -> Run:
+    def native_run(self) -> PlainCall:
         return self.run(self.inputs.native)
 
-    def run(self, function: Callable[..., Any]) -> Run:
+    def run(self, function: Callable[..., Any]) -> PlainCall:
         result, guarded = call_guarded(function, Arguments(self.args), Poison())
         before, after = arrays_of((self.args, {})), arrays_of(guarded.call)
         changed = {
@@ -56,10 +56,10 @@ class Trial:
             for name, now in after.items()
             if not (self.standard.conventions.is_scratch(name) or same_bits(now, before[name]))
         }
-        return Run(result, after, changed, guarded.stray_writes())
+        return PlainCall(result, after, changed, guarded.stray_writes())
 
 
-def as_kernel(op: Any, impl: Any, trial: Trial) -> Callable[..., Any]:
+def as_kernel(op: Any, impl: Any, trial: SizedInput) -> Callable[..., Any]:
     """The provider, made to decline what it does not support, and to put back what it may overwrite."""
     spare: set[str] = set()
     if getattr(impl, "inplace", False):

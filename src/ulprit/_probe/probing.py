@@ -15,7 +15,7 @@ from ulprit._runtime import terminal
 LENGTHS = (7, 64, 1027, 4096, 65536)
 
 
-class _Finding(NamedTuple):
+class _Probed(NamedTuple):
     rig: Rig
     bits: int
     witness: Triple | None
@@ -40,14 +40,14 @@ def probe(reduce: Callable[[Any], object], dtype: object, *, lengths: Iterable[i
     NumPy arrays for a NumPy, ml_dtypes or JAX `dtype`, and PyTorch tensors for a PyTorch dtype or a name.
     """
     sizes = _validate(reduce, dtype, lengths)
-    findings: list[_Finding] = []
+    findings: list[_Probed] = []
     refusals: dict[int, Unusable] = {}
     with terminal.progress("probe", sum(sizes)) as advance:
         for length in sizes:
             try:
                 rig = Rig(reduce, dtype, length)
                 bits, witness = width.narrowest(rig, width.triples(length), rig.depth + 1)
-                findings.append(_Finding(rig, bits, witness, order.measure(rig, bits)))
+                findings.append(_Probed(rig, bits, witness, order.measure(rig, bits)))
             except Unusable as refusal:
                 refusals[length] = refusal
             advance(length)
@@ -80,14 +80,14 @@ def _validate(reduce: object, dtype: object, lengths: Iterable[int]) -> list[int
     return sorted(set(sizes))
 
 
-def _single_row(longest: _Finding) -> list[_Finding]:
+def _single_row(longest: _Probed) -> list[_Probed]:
     """With too few rows to share out, a kernel may cut the row, and keep the parts in its output dtype."""
     rig = longest.rig.one_row_at_a_time()
     bits, witness = width.narrowest(rig, width.split_triples(rig.length), longest.bits)
-    return [] if witness is None else [_Finding(rig, bits, witness, order.measure(rig, bits))]
+    return [] if witness is None else [_Probed(rig, bits, witness, order.measure(rig, bits))]
 
 
-def _conclude(findings: list[_Finding], notes: list[str]) -> Arithmetic:
+def _conclude(findings: list[_Probed], notes: list[str]) -> Arithmetic:
     measured = [found for found in findings if found.witness is not None] or findings
     narrowest = [found for found in measured if found.bits == min(other.bits for other in measured)]
     shortest, longest = narrowest[0], narrowest[-1]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ulprit._results import text
-from ulprit._results.base import Result
+from ulprit._results.base import PlainResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class Measurement:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Arithmetic(Result):
+class Arithmetic(PlainResult):
     """How a reduction adds. A field is None where the experiments do not settle it."""
 
     dtype: str

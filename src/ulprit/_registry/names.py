@@ -10,7 +10,7 @@ from ulprit._errors import UsageError
 
 
 @dataclass(frozen=True, eq=False)
-class Origin:
+class ModuleRun:
     """The run of a module during which something was registered."""
 
     namespace: dict[str, Any]
@@ -18,7 +18,7 @@ class Origin:
     place: str
 
     @classmethod
-    def here(cls) -> "Origin":
+    def here(cls) -> "ModuleRun":
         frame = inspect.currentframe()
         assert frame is not None
         while frame.f_back and frame.f_globals.get("__package__") == __package__:
@@ -28,7 +28,7 @@ class Origin:
             frame = frame.f_back
         return cls(frame.f_globals, frame.f_code, place)
 
-    def clashes_with(self, later: "Origin") -> bool:
+    def clashes_with(self, later: "ModuleRun") -> bool:
         if self.namespace is later.namespace:
             return self.run is later.run
         module = sys.modules.get(self.namespace.get("__name__", ""))

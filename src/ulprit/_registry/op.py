@@ -36,7 +36,7 @@ class Impl:
     supported: bool
     inplace: bool
     _supports_args: Callable[..., object] | None = field(repr=False)
-    _origin: names.Origin = field(repr=False)
+    _origin: names.ModuleRun = field(repr=False)
 
     @property
     def __wrapped__(self) -> _Function:
@@ -67,7 +67,7 @@ class Op:
         self.sizes = settings.size_list(sizes)
         self.contract = _contract.resolve(contract)
         self.stress = settings.stress_options(stress)
-        self._origin = names.Origin.here()
+        self._origin = names.ModuleRun.here()
         self._input_generator: _Function | None = None
         self._overrides: dict[str, dict[str, float]] = {}
         self.impls = {NATIVE: Impl(self, NATIVE, native, True, False, None, self._origin)}
@@ -109,7 +109,7 @@ class Op:
             signatures.require_callable_alike(native, supports_args, f"supports_args of {what}")
 
         def register(function: _Function) -> Impl:
-            origin, earlier = names.Origin.here(), self.impls.get(provider)
+            origin, earlier = names.ModuleRun.here(), self.impls.get(provider)
             if earlier is not None and (provider == NATIVE or earlier._origin.clashes_with(origin)):
                 raise UsageError(
                     f"The {what} is already registered, at {earlier._origin.place}. Give this one another "

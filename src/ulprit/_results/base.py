@@ -6,7 +6,7 @@ from ulprit._results import plain
 from ulprit._results.verdict import Verdict
 
 
-class Result:
+class PlainResult:
     """The base of a frozen dataclass, which is declared with `repr=False`."""
 
     _DERIVED: ClassVar[tuple[str, ...]] = ()
@@ -25,7 +25,7 @@ class Result:
         return plain.to_json(self.to_dict())
 
 
-class VerdictResult(Result):
+class VerdictResult(PlainResult):
     """A result that has a verdict, and a summary to follow it."""
 
     verdict: Verdict

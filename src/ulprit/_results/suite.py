@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ulprit._results.base import Result
+from ulprit._results.base import PlainResult
 from ulprit._results.report import Report
 from ulprit._results.verdict import Level, Verdict, worst
 
@@ -53,7 +53,7 @@ class Override:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Suite(Result):
+class Suite(PlainResult):
     mode: Mode
     cases: tuple[Case, ...]
     overrides: tuple[Override, ...] = ()

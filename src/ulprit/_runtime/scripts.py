@@ -15,7 +15,7 @@ from ulprit._errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class ScriptOutcome:
     status: int  # what the interpreter would have exited with
     error: Exception | None = None  # what the script raised; its traceback starts in the script
 
@@ -26,7 +26,7 @@ class Outcome:
 
 def run(
     script: str | os.PathLike[str], args: Sequence[str], around: contextlib.AbstractContextManager[object]
-) -> Outcome:
+) -> ScriptOutcome:
     """Runs the script as `__main__` inside `around`, which sees no exception but an interrupt."""
     path = os.path.abspath(script)
     try:
@@ -39,11 +39,11 @@ def run(
         try:
             exec(code, namespace)
         except SystemExit as stop:
-            return Outcome(_status(stop.code))
+            return ScriptOutcome(_status(stop.code))
         except Exception as error:
             inner = error.__traceback__.tb_next if error.__traceback__ else None
-            return Outcome(1, error.with_traceback(inner))
-    return Outcome(0)
+            return ScriptOutcome(1, error.with_traceback(inner))
+    return ScriptOutcome(0)
 
 
 def _status(code: object) -> int:

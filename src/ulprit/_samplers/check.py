@@ -11,7 +11,7 @@ from ulprit._results.report import Diagnosis, Report, deliver
 from ulprit._results.verdict import Verdict
 from ulprit._runtime.seeding import seeded
 from ulprit._samplers import families
-from ulprit._samplers.trial import RepeatedDraws, Sampler, Trial
+from ulprit._samplers.trial import RepeatedDraws, Sampler, Sampling
 
 FALSE_ALARM_RATE = 1e-6
 # The counts are tested when these parts of the draws are in, so that a gross fault is reported at once.
@@ -53,11 +53,11 @@ def check_sampler(
     cases = [given._replace(draws=int(draws or given.draws))]
     cases += [c._replace(draws=min(c.draws, int(draws or c.draws))) for c in others if c.name != given.name]
     with seeded(int(seed)):
-        report = _run(sample, [Trial(case, FALSE_ALARM_RATE / len(cases) / len(_LOOKS)) for case in cases])
+        report = _run(sample, [Sampling(case, FALSE_ALARM_RATE / len(cases) / len(_LOOKS)) for case in cases])
     return deliver(report, raise_exception)
 
 
-def _run(sample: Sampler, trials: list[Trial]) -> Report:
+def _run(sample: Sampler, trials: list[Sampling]) -> Report:
     given, ignored = trials[0], None
     for part, trial in itertools.product(_LOOKS, trials):
         if ignored and trial is not given:
@@ -97,15 +97,15 @@ def _run(sample: Sampler, trials: list[Trial]) -> Report:
     return _success(trials)
 
 
-def _drawn(trials: list[Trial]) -> int:
+def _drawn(trials: list[Sampling]) -> int:
     return sum(trial.drawn for trial in trials)
 
 
-def _inconclusive(summary: str, note: str, trials: list[Trial]) -> Report:
+def _inconclusive(summary: str, note: str, trials: list[Sampling]) -> Report:
     return Report(verdict=Verdict.INCONCLUSIVE, summary=summary, notes=(note,), draws=_drawn(trials))
 
 
-def _failure(diagnosis: Diagnosis, trial: Trial, trials: list[Trial]) -> Report:
+def _failure(diagnosis: Diagnosis, trial: Sampling, trials: list[Sampling]) -> Report:
     given, notes = trials[0], []
     if trial is not given:
         notes.append(
@@ -121,7 +121,7 @@ def _failure(diagnosis: Diagnosis, trial: Trial, trials: list[Trial]) -> Report:
     )
 
 
-def _success(trials: list[Trial]) -> Report:
+def _success(trials: list[Sampling]) -> Report:
     given = trials[0]
     rarest = [-math.log(1 - _POWER) / trial.drawn for trial in trials]
     notes = [

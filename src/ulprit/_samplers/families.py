@@ -51,7 +51,7 @@ _TORCH_FAMILIES = {"Exponential": "expon", "Uniform": "uniform", "Normal": "norm
 _FLOAT64 = formats.get("float64")
 
 
-class Case(NamedTuple):
+class Parameters(NamedTuple):
     """One set of parameters."""
 
     name: str
@@ -62,7 +62,7 @@ class Case(NamedTuple):
     per_call: int = _DRAWS_PER_CALL
 
 
-def cases(distribution: Any) -> Iterator[Case]:
+def cases(distribution: Any) -> Iterator[Parameters]:
     """The given distribution, then harder ones."""
     torch = sys.modules.get("torch")
     if torch is not None:
@@ -98,17 +98,17 @@ def _numeric(name: str, truth: Any, loc: float, scale: float, parameters: format
     )
 
 
-def _scipy(given: Any) -> Iterator[Case]:
+def _scipy(given: Any) -> Iterator[Parameters]:
     family = given.dist
     names = [*(family.shapes or "").replace(",", " ").split(), "loc", "scale"]
     stated = dict(zip(names, given.args, strict=False)) | given.kwds
     _require_single(math.prod(np.size(value) for value in stated.values()))
     parameters = {key: float(np.asarray(value).item()) for key, value in stated.items()}
 
-    def case(values: dict[str, float], distribution: Any, draws: int) -> Case:
+    def case(values: dict[str, float], distribution: Any, draws: int) -> Parameters:
         name = _name(family.name, values)
         law = _numeric(name, family(**values), values.get("loc", 0.0), values.get("scale", 1.0), _FLOAT64)
-        return Case(name, distribution, law, draws)
+        return Parameters(name, distribution, law, draws)
 
     yield case(parameters, given, _DRAWS)
     if isinstance(family, stats.rv_continuous):
@@ -124,14 +124,14 @@ def _scipy(given: Any) -> Iterator[Case]:
         yield case(parameters | change, harder, _HARDER_DRAWS)
 
 
-def _torch_numeric(given: Any, family: str) -> Iterator[Case]:
+def _torch_numeric(given: Any, family: str) -> Iterator[Parameters]:
     _require_single(given.batch_shape.numel())
     keys = {"Exponential": ["rate"], "Uniform": ["low", "high"]}.get(family, ["loc", "scale"])
     like, scipy_family = getattr(given, keys[0]), _TORCH_FAMILIES[family]
     # Uniform(0, 1) of integer tensors is possible, though PyTorch cannot sample it.
     like = like if like.is_floating_point() else like.float()
 
-    def case(distribution: Any, draws: int) -> Case:
+    def case(distribution: Any, draws: int) -> Parameters:
         values = [float(getattr(distribution, key).item()) for key in keys]
         name = _name(family, dict(zip(keys, values, strict=True)))
         if family == "Exponential":
@@ -139,7 +139,9 @@ def _torch_numeric(given: Any, family: str) -> Iterator[Case]:
         else:
             loc, scale = values[0], values[1] - (values[0] if family == "Uniform" else 0)
         truth = getattr(stats, scipy_family)(loc, scale)
-        return Case(name, distribution, _numeric(name, truth, loc, scale, formats.get(like.dtype)), draws)
+        return Parameters(
+            name, distribution, _numeric(name, truth, loc, scale, formats.get(like.dtype)), draws
+        )
 
     yield case(given, _DRAWS)
     for loc, scale in _HARDER[scipy_family]:
@@ -148,7 +150,7 @@ def _torch_numeric(given: Any, family: str) -> Iterator[Case]:
         yield case(build(*(like.new_full(like.shape, value) for value in values)), _HARDER_DRAWS)
 
 
-def _torch_categories(given: Any) -> Iterator[Case]:
+def _torch_categories(given: Any) -> Iterator[Parameters]:
     torch = sys.modules["torch"]
     _require_single(given.batch_shape.numel())
     binary = isinstance(given, torch.distributions.Bernoulli)
@@ -157,9 +159,9 @@ def _torch_categories(given: Any) -> Iterator[Case]:
     from_logits = stated is vars(given).get("logits")
     format = formats.get(stated.dtype)
 
-    def case(name: str, distribution: Any, law: Categories, draws: int) -> Case:
+    def case(name: str, distribution: Any, law: Categories, draws: int) -> Parameters:
         per_call = max(1, min(_DRAWS_PER_CALL, _WORK_PER_CALL // len(law.masses)))
-        return Case(name, distribution, law, draws, per_call)
+        return Parameters(name, distribution, law, draws, per_call)
 
     law = _categories(arrays.as_array(stated).values().ravel(), from_logits, binary, format)
     name = (
@@ -170,7 +172,7 @@ def _torch_categories(given: Any) -> Iterator[Case]:
     draws = max(FEWEST_DRAWS, min(_CATEGORICAL_DRAWS, _WORK // len(law.masses)))
     yield case(name, given, law, _DRAWS if binary else draws)
 
-    def harder(name: str, probs: Floats, draws: int) -> Case:
+    def harder(name: str, probs: Floats, draws: int) -> Parameters:
         wide = torch.from_numpy(probs).reshape(given.batch_shape + (() if binary else (-1,)))
         build = torch.distributions.Bernoulli if binary else torch.distributions.Categorical
         distribution = build(probs=wide.to(stated))

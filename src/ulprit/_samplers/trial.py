@@ -11,7 +11,7 @@ from ulprit._errors import UsageError
 from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
 from ulprit._samplers.categories import Categories
-from ulprit._samplers.families import Case
+from ulprit._samplers.families import Parameters
 from ulprit._samplers.frequencies import Cells, Floats
 from ulprit._values import arrays
 from ulprit.formats import Format
@@ -28,11 +28,11 @@ class RepeatedDraws(Exception):
     """The sampler gave the same draws twice, so they are not a sample of anything."""
 
 
-class Trial:
+class Sampling:
     format: Format
     cells: Cells
 
-    def __init__(self, case: Case, rate: float) -> None:
+    def __init__(self, case: Parameters, rate: float) -> None:
         self.case, self.rate = case, rate
         self.drawn = 0
         self.latest: Floats = np.empty(0)
