@@ -69,6 +69,18 @@ class Ambiguity(NamedTuple):
     """Whether the results may come in any order along their last axis."""
 
 
+class Ranking(NamedTuple):
+    """How a selection picks its winners."""
+
+    dim: int | None
+    """None for among all elements."""
+    largest: bool
+    ordered: bool = True
+    """Whether the winners must come by rank."""
+    nan_wins: bool = False
+    """Otherwise NaN counts as the largest value."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Rule:
     """One op and its in-place form. In `table`, `name` may list several ops that are alike in every field."""
@@ -166,6 +178,9 @@ class Rule:
     saturates: bool = False
     """It can bound both sides, as a quantiser does before it casts."""
     rounds_to_nearest: bool = False
+    ranking: Callable[[Arguments], Ranking] | None = None
+    staircase: Callable[[Arguments], bool] | None = None
+    """Whether its result goes one way in steps as `self` grows, and is flat between them."""
     masks_region: bool = False
     """It blanks a part of `self`."""
     fills: bool = False

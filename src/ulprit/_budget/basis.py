@@ -1,5 +1,6 @@
 """What the oracle knows of a reference on given inputs. It is derived from a program, or read from a file."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,7 +12,8 @@ from ulprit._budget.expected import Expected
 from ulprit._budget.resemblance import WorkingBudget, noise_share
 from ulprit._budget.stages import AllowanceStages, Stages
 from ulprit._contract import Contract
-from ulprit._results.verdict import Verdict
+from ulprit._results.verdict import Level, Verdict
+from ulprit._values.arrays import Array
 
 Mask = NDArray[np.bool_]
 # Where this many roundings are independent, a factor is seen once it is most of the error: at twice the noise
@@ -41,6 +43,16 @@ class Bluntness(NamedTuple):
             return None
         alone = _ALONE * sharpest * noise_share(first) if self.roundings >= _MANY else self.chance
         return max(sharpest, min(self.chance, alone)) + self.drift
+
+
+class Reading(NamedTuple):
+    """A reference with its decisions taken in one of the ways that are open to an honest kernel."""
+
+    basis: "Basis"
+    level: Level
+    """The first level whose errors can take them so."""
+    unsettled: list[Mask]
+    """For each output, the elements that a way which was not tried may explain."""
 
 
 class Basis(Protocol):
@@ -76,3 +88,6 @@ class Basis(Protocol):
 
     def require_visible_work(self) -> None:
         """Raises `UnfollowableError` if the reference does work that its recording lacks."""
+
+    def readings(self, gots: list[Array]) -> Iterator[Reading]:
+        """Those that fit these outputs, the best first. None where the budget mixes all outcomes."""

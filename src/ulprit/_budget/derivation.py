@@ -1,32 +1,40 @@
 """The oracle's basis, derived from a recorded reference as it is needed."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
-from ulprit._budget import blindness, estimate, working_estimate
+from ulprit._budget import blindness, estimate, joint, working_estimate
 from ulprit._budget.allowance import Allowance, as_bits
-from ulprit._budget.basis import Bluntness, Mask, OwnRun
+from ulprit._budget.basis import Bluntness, Mask, OwnRun, Reading
 from ulprit._budget.conventions import Conventions
 from ulprit._budget.doubts import Doubt
 from ulprit._budget.expected import Expected
 from ulprit._budget.oracle import Oracle
 from ulprit._budget.resemblance import WorkingBudget
 from ulprit._budget.stages import AllowanceStages, Stages
+from ulprit._error_model.choices import Choices
 from ulprit._error_model.program import Program, as_written
 from ulprit._errors import UnfollowableError
-from ulprit._results.verdict import Verdict
+from ulprit._results.verdict import Level, Verdict
 from ulprit._values import arrays
+from ulprit._values.arrays import Array
 
 
 class DerivedBasis:
     def __init__(self, program: Program) -> None:
         self.program, self.contract, self.obstacle = program, program.contract, program.obstacle
         self.expected = [Expected.of(result.name, result.path, result.value) for result in program.results]
-        if self.obstacle is None:
-            try:
-                # Done now, so that judging is one pass over the output.
-                _ = self.own_runs, self.blind_spots
-            except UnfollowableError as error:
-                self.obstacle = str(error)
+
+    def prepare(self) -> None:
+        """Done at once, so that judging is one pass over the output."""
+        _ = self.own_runs, self.blind_spots
+
+    def readings(self, gots: list[Array]) -> Iterator[Reading]:
+        return iter(())
+
+    @property
+    def _owns(self) -> list[Array]:
+        return [arrays.as_array(r.value) for r in self.program.results if r.source is not None]
 
     @cached_property
     def as_written(self) -> AllowanceStages:
@@ -45,10 +53,9 @@ class DerivedBasis:
 
     @cached_property
     def own_runs(self) -> list[OwnRun]:
-        owns = [arrays.as_array(r.value) for r in self.program.results if r.source is not None]
         return [
             OwnRun(Verdict.ROUNDING if found.admitted else Verdict.BUG, found.measure.outside)
-            for found in self.as_written.settle(owns)
+            for found in self.as_written.settle(self._owns)
         ]
 
     @cached_property
@@ -77,8 +84,62 @@ class DerivedBasis:
             raise UnfollowableError(self._hidden_work)
 
 
+class _GivenBasis(DerivedBasis):
+    """Some decisions are taken as made. The reference's own run has made its own."""
+
+    def __init__(self, program: Program, own_runs: list[OwnRun] | None) -> None:
+        super().__init__(program)
+        if own_runs is not None:
+            self.own_runs = own_runs
+
+
+class _DecidingBasis(DerivedBasis):
+    """Of a reference that makes decisions. Its own budget mixes their outcomes, and is the last resort."""
+
+    def __init__(self, program: Program, decisions: joint.Decisions) -> None:
+        super().__init__(program)
+        self._decisions, self._given = decisions, list[DerivedBasis]()
+        """The basis of the choices of the reference's own run, and those of the two latest others."""
+
+    def prepare(self) -> None:
+        choices, _ = next(self._decisions.fitting(self._owns, any_casts=False))
+        own = _GivenBasis(self._decisions.program(choices), None)
+        # A model that cannot account for the reference's own run has no right to a sharp verdict.
+        if all(run.verdict == Verdict.ROUNDING for run in own.own_runs):
+            self.own_runs, self._given = own.own_runs, [own]
+        else:
+            super().prepare()
+
+    def _basis(self, choices: Choices) -> DerivedBasis:
+        basis = next((b for b in self._given if joint.same(b.program.choices, choices)), None)
+        if basis is None:
+            basis = _GivenBasis(self._decisions.program(choices), self.own_runs)
+            self._given = [self._given[0], *self._given[1:][-1:], basis]
+        return basis
+
+    def readings(self, gots: list[Array]) -> Iterator[Reading]:
+        if not self._given:
+            return
+        tried: list[DerivedBasis] = []
+        working = working_estimate.working_format(self.program)
+        for format in dict.fromkeys([None, working]):
+            for choices, unsettled in self._decisions.fitting(gots, format):
+                basis = self._basis(choices)
+                if basis not in tried or any(mask.any() for mask in unsettled):
+                    tried.append(basis)
+                    yield Reading(basis, Level.WORKING if format else Level.AS_WRITTEN, unsettled)
+
+
 def derive(program: Program, conventions: Conventions | None = None) -> Oracle:
-    return Oracle(DerivedBasis(program), conventions or Conventions())
+    basis = DerivedBasis(program)
+    if program.obstacle is None:
+        try:
+            if (decisions := joint.Decisions(program)).exist:
+                basis = _DecidingBasis(program, decisions)
+            basis.prepare()
+        except UnfollowableError as error:
+            basis.obstacle = str(error)
+    return Oracle(basis, conventions or Conventions())
 
 
 def program_of(oracle: Oracle) -> Program | None:

@@ -17,6 +17,8 @@ class DoubtKind(Enum):
     """The output is outside its budget, but the reference as written is as far off."""
     RANGE = auto()
     """The output overflows where a stable algorithm in the working dtype may overflow too."""
+    TIES = auto()
+    """The output is outside its budget only where ties allow more outcomes than were tried."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ UNSTABLE = Doubt(
     DoubtKind.UNSTABLE,
     "The reference, rounded just as its own dtypes allow, is as far off on these inputs: an intermediate "
     "overflows, underflows or cancels. Widen it there (.float()) to hold the kernel to the exact answer.",
+)
+TIES = Doubt(
+    DoubtKind.TIES,
+    "It is outside the budget only where ties allow more outcomes than could be tried. Return the indices "
+    "too, or choose inputs with fewer ties.",
 )
 
 

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ulprit._budget import doubts
 from ulprit._budget.allowance import Allowance, Measure, as_bits
-from ulprit._budget.basis import Basis, OwnRun
+from ulprit._budget.basis import Basis, Mask, OwnRun, Reading
 from ulprit._budget.conventions import Conventions
 from ulprit._budget.doubts import Doubt
 from ulprit._budget.expected import Expected
@@ -16,6 +18,8 @@ from ulprit._values.arrays import Array
 
 # An objection of this many times its limit is beyond what the first stage's 12 runs can have misjudged.
 _CERTAIN = 3.0
+# An outcome of chance p that none of 48 runs meets holds for p (1 - p)^48 of the elements: under 1 in 128.
+_UNMET = 1 / 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +34,8 @@ class Assessment:
     """The budget of the level that it reached; if it reached none, of the first level."""
     measure: Measure
     own_run: OwnRun
+    oracle: "Oracle | None" = None
+    """Where the kernel's decisions are taken as made: the oracle of the reference that makes the same."""
     level: Level | None = None
     """The first level whose budget it is within."""
     doubt: Doubt | None = None
@@ -77,8 +83,37 @@ class Oracle:
         self.require_truth()
         if self.reference_is_unstable:
             self.basis.require_visible_work()
+        failures: list[list[Assessment]] = []
+        unsettled: list[Mask] | None = None
+        for reading in self.basis.readings(gots):
+            given = Oracle(reading.basis, self.conventions)
+            found = [replace(one, oracle=given) for one in given._assess_all(gots)]
+            if not any(one.verdict == Verdict.BUG for one in found):
+                return found if reading.level == Level.AS_WRITTEN else _decided_coarsely(found, failures[0])
+            failures.append(found)
+            if unsettled is None and given._fits_elsewhere(found, reading):
+                unsettled = reading.unsettled
+        if failures and unsettled is None:
+            return failures[0]
+        found = self._assess_all(gots)
+        return found if unsettled is None else list(map(_excused_by_ties, found, unsettled))
+
+    def _assess_all(self, gots: list[Array]) -> list[Assessment]:
         found = self.basis.as_written.settle(gots)
         return [self._assess(index, *pair) for index, pair in enumerate(zip(gots, found, strict=True))]
+
+    def _fits_elsewhere(self, found: list[Assessment], reading: Reading) -> bool:
+        """Whether only the elements that the reading leaves unsettled make it a bug."""
+        pairs = list(zip(found, reading.unsettled, strict=True))
+        if not all(mask.any() for one, mask in pairs if one.verdict == Verdict.BUG):
+            return False
+        rest = [
+            as_bits(np.where(mask, self.truth(one.index).values(), one.got.values().reshape(-1)))
+            if one.verdict == Verdict.BUG
+            else one.got
+            for one, mask in pairs
+        ]
+        return not any(one.verdict == Verdict.BUG for one in self._assess_all(rest))
 
     def _assess(self, index: int, got: Array, first: Measured) -> Assessment:
         outside = Assessment(
@@ -149,3 +184,20 @@ class Oracle:
         if unstable is None or ((allowance.detail(got)[0] > 1) & ~unstable).sum() > unstable.sum():
             return None
         return doubts.UNSTABLE
+
+
+def _decided_coarsely(found: list[Assessment], first: list[Assessment]) -> list[Assessment]:
+    """Outputs that fit only decisions made at working precision have reached the second level."""
+    return [
+        replace(one, level=Level.WORKING, working_dtype=before.working_dtype, excess=before.measure.worst)
+        if before.verdict == Verdict.BUG and one.level == Level.AS_WRITTEN
+        else one
+        for one, before in zip(found, first, strict=True)
+    ]
+
+
+def _excused_by_ties(found: Assessment, unsettled: Mask) -> Assessment:
+    """`found` is against a budget that mixes outcomes, which has met only some of them."""
+    if found.verdict == Verdict.BUG and 0 < found.measure.outside <= max(_UNMET * unsettled.sum(), 1):
+        return replace(found, doubt=doubts.TIES)
+    return found

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulprit._budget.allowance import Allowance, Limits
-from ulprit._budget.basis import Bluntness, Mask, OwnRun
+from ulprit._budget.basis import Bluntness, Mask, OwnRun, Reading
 from ulprit._budget.conventions import Conventions
 from ulprit._budget.doubts import Doubt, DoubtKind
 from ulprit._budget.expected import Expected
@@ -19,7 +20,7 @@ from ulprit._budget.stages import AllowanceStages, Stages
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
 from ulprit._results.verdict import Verdict
-from ulprit._values.arrays import describe
+from ulprit._values.arrays import Array, describe
 
 Arrays = dict[str, NDArray[Any]]
 _ARRAYS = {"truth": np.float64, "sigma": np.float64, "other": np.float64, "whole": np.uint64}
@@ -45,6 +46,10 @@ class StoredBasis:
 
     def require_visible_work(self) -> None:
         """That was asked before it was stored."""
+
+    def readings(self, gots: list[Array]) -> Iterator[Reading]:
+        """They take replays of the reference, so a stored budget mixes the outcomes of its decisions."""
+        return iter(())
 
 
 def export(oracle: Oracle) -> tuple[Arrays, dict[str, Any]]:

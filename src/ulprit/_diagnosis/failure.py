@@ -57,6 +57,7 @@ class FailedOutput:
         effort: Effort,
     ) -> None:
         """`others` are the assessments of all the outputs of the same call."""
+        oracle = assessment.oracle or oracle
         program = program_of(oracle)
         assert program is not None
         self.kernel, self.oracle, self.program, self.effort = kernel, oracle, program, effort

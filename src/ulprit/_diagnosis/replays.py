@@ -9,8 +9,8 @@ from torch import Tensor
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments
 from ulprit._diagnosis.effort import NODE_WORK, Effort, work_of
+from ulprit._error_model.choices import is_quantizer
 from ulprit._error_model.program import Program, as_written
-from ulprit._error_model.survey import is_quantizer
 from ulprit._tape.machine import widen
 from ulprit._tape.nodes import Node, Ref, Slot
 

@@ -11,7 +11,8 @@ from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments, each
 from ulprit._contract import NEAR_BOTTOM
 from ulprit._error_model import selection
-from ulprit._error_model.survey import FLOAT32, TF32, Facts, Survey, decides, decides_path, is_quantizer, tiny
+from ulprit._error_model.choices import Key, is_quantizer, key, with_choice
+from ulprit._error_model.survey import FLOAT32, TF32, Facts, Survey, decides, decides_path, tiny
 from ulprit._tape import rounding
 from ulprit._tape.nodes import Node, Ref, Slot
 from ulprit.formats import Format
@@ -32,8 +33,9 @@ _TF32_SHARED = 0.5
 _STRETCH = 5.0
 # Far above float64's rounding, and far below float32's.
 _SAME = 2.0**-44
-# How often a cast to 8 bits or fewer is made, and not kept wider.
+# Where it is not settled: how often a cast to 8 bits or fewer is made, and not kept wider.
 _QUANTIZED = 0.75
+_COMPARED = ("self", "other")
 
 
 def _stretch(value: Tensor, exact: Tensor, factor: float) -> Tensor:
@@ -63,8 +65,9 @@ class Noise:
         results: set[Slot],
         live: Survey | None = None,
         stretched: bool = True,
+        deviations: dict[Key, Tensor] | None = None,
     ) -> None:
-        self._stretch = _STRETCH if stretched else 1.0
+        self._stretch, self._deviations = _STRETCH if stretched else 1.0, deviations
         self._survey, self._live, self._results = survey, live, results
         self._rng = random.Random(seed)
         self._on_path = True
@@ -75,8 +78,12 @@ class Noise:
         facts = (
             self._survey.facts[node.index] if self._live is None else self._study(self._live, node, arguments)
         )
+        if facts.held is not None:
+            if self._deviations is not None and "self" in facts.anchors:
+                self._deviations[key(node)] = self._deviation(node, facts, arguments)
+            return with_choice(node, arguments, facts.held)
         if not facts.noisy:
-            return node.call(arguments)
+            return self._survey.choices.apply(node, arguments, node.call(arguments))
         results = facts.results if facts.fixed and facts.results else self._compute(node, facts, arguments)
         if not node.outputs:
             return results
@@ -89,6 +96,16 @@ class Noise:
         if facts.storing and facts.storing.result:
             erring[0] = rounding.perturb(erring[0], facts.storing.result, self._rng, tiny=NEAR_BOTTOM)
         return erring
+
+    def _deviation(self, node: Node, facts: Facts, arguments: Arguments) -> Tensor:
+        rounded = {name: self._operand(node, arguments[name], to) for name, to in facts.operands.items()}
+        total = torch.zeros(arguments["self"].shape, dtype=torch.float64)
+        for name in _COMPARED:
+            if name in facts.anchors or name in rounded:
+                pair = rounded.get(name, arguments[name]), facts.anchors.get(name, arguments[name])
+                value, exact = (torch.as_tensor(x, dtype=torch.float64) for x in pair)
+                total += (value - exact).abs().where(value != exact, 0)
+        return total
 
     def _stored(self, value: Tensor, format: Format) -> Tensor:
         """An input is on the grid, but stands for whatever a kernel makes of it first."""
@@ -109,8 +126,9 @@ class Noise:
             self._on_path &= all(a.is_floating_point() or torch.equal(a, b) for a, b in pairs)
         if self._on_path and exact is not None and exact.node.name == node.name:
             facts.anchors, facts.results, node.last = exact.anchors, exact.results, exact.node.last
+            facts.held = exact.held
         else:
-            facts.anchors, facts.results = {}, None
+            facts.anchors, facts.results, facts.held = {}, None, None
         return facts
 
     def _compute(self, node: Node, facts: Facts, arguments: Arguments) -> list[Tensor]:
@@ -135,7 +153,10 @@ class Noise:
         deciding = arguments | {
             name: _stretch(arguments[name], exact, self._stretch)
             for name, exact in facts.anchors.items()
-            if name in arguments and decides(node) and (exact.is_floating_point() or exact.is_complex())
+            if name in arguments
+            and decides(node)
+            and (exact.is_floating_point() or exact.is_complex())
+            and (node.kind is Kind.KINK or not facts.stretched)
         }
         if node.kind is Kind.SELECT:
             return selection.select(node, arguments, deciding, self._rng.getrandbits(63))
@@ -191,10 +212,13 @@ class Noise:
             self.unrounded.append((node, ref, result))
             fresh = False
         if is_quantizer(node):
+            choices = self._survey.choices
+            if choices.leaves_out(node) if choices.settles(node) else rng.random() >= _QUANTIZED:
+                return result
             deciding = (
                 _stretch(result, facts.anchors["self"].double(), self._stretch) if facts.anchors else result
             )
-            return rounding.quantize(deciding, ref.format) if rng.random() < _QUANTIZED else result
+            return rounding.quantize(deciding, ref.format)
         width = _STOCHASTIC_WIDTH if contract.stochastic_rounding else 1.0
         low, always = tiny(ref.format, contract), facts.everywhere
         return rounding.perturb(result, ref.format, rng, tiny=low, width=width, always=always, in_place=fresh)

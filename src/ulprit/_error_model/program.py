@@ -1,5 +1,6 @@
 """A reference on given inputs: its own run, its exact value, and as many noisy runs as are asked for."""
 
+import copy
 import dataclasses
 import math
 import pickle
@@ -16,6 +17,7 @@ from torch import Tensor
 from ulprit._aten.schemas import Arguments, each
 from ulprit._contract import Contract
 from ulprit._error_model import ambiguity, storing
+from ulprit._error_model.choices import Choices
 from ulprit._error_model.simulation import Simulation
 from ulprit._error_model.survey import Survey
 from ulprit._error_model.working import WorkingPrecision
@@ -105,10 +107,13 @@ class Program:
         self.results, self.arguments = self._first.results, self._first.arguments
         self.obstacle = self._first.recorder.obstacle or (self.hidden_work() if self._first.drew else None)
         self.nodes: list[Node] = []
+        self.recorded: list[Node] = []
+        """The tape of the reference's own run. It is `nodes`, unless the path depends on the values."""
         self.truth: list[Tensor] = []
+        self.choices = Choices()
         if self.obstacle is None:
             try:
-                self.nodes = prune(self._first.recorder.nodes, self._first.refs)
+                self.nodes = self.recorded = prune(self._first.recorder.nodes, self._first.refs)
                 self.as_written = self._simulation(None)
                 self.nodes, self.truth = self.as_written.nodes, self.as_written.truth
                 self._refuse_ambiguity()
@@ -123,6 +128,19 @@ class Program:
         """The same reference on other arguments, or under a changed contract."""
         changed = dataclasses.replace(self.contract, **contract)
         return Program(self.reference, Inputs(*call), changed, 0, self._is_scratch)
+
+    def given(self, choices: Choices) -> "Program":
+        """The same recording, with these decisions taken as made."""
+        other = copy.copy(self)
+        other.choices, other.nodes = choices, self.recorded
+        other.as_written = other._simulation(None, self.live)
+        other.nodes, other.truth = other.as_written.nodes, other.as_written.truth
+        return other
+
+    @property
+    def refs(self) -> list[Ref]:
+        """Where the results lie on the recorded tape."""
+        return self._first.refs
 
     def _call_reference(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -201,7 +219,7 @@ class Program:
         }
         return {arrays.describe(slot.dtype)[0] for slot in slots}
 
-    def _simulation(self, working: Format | None) -> Simulation:
+    def _simulation(self, working: Format | None, live: bool = False) -> Simulation:
         formats = self.input_formats
         plan = (
             {}
@@ -210,13 +228,14 @@ class Program:
         )
 
         def new_survey(nodes: list[Node] | None) -> Survey:
-            return Survey(self.contract, formats, nodes, WorkingPrecision(working, plan) if working else None)
+            second = WorkingPrecision(working, plan) if working else None
+            return Survey(self.contract, formats, nodes, self.choices, second)
 
         seed = f"{self._seed}" if working is None else f"{self._seed} {working}"
-        return Simulation(self.nodes, self._first, self._run_live, new_survey, seed)
+        return Simulation(self.nodes, self._first, self._run_live, new_survey, seed, live)
 
     def at_working_precision(self, working: Format) -> Simulation:
-        return self._simulation(working)
+        return self._simulation(working, self.live)
 
     def _refuse_ambiguity(self) -> None:
         node = next((node for node in self.nodes if node.rule.ambiguous), None)
@@ -262,13 +281,8 @@ class Program:
 
     def replay(self, policy: Policy, changed: dict[Slot, Tensor] | None = None) -> list[Tensor]:
         """The results under another policy, or with other values in some of the inputs' slots."""
-        if self.live and not changed:
-            return self._run_live(policy)[1]
-        machine = Machine(policy, changed)
         try:
-            with backend.replaying():
-                machine.run(self.nodes, self._first.refs)
-                return self._first.read(machine)
+            return self.as_written.replay(policy, changed)
         except ShapeChangedError:
             raise UnfollowableError("takes another path on other values") from None
 

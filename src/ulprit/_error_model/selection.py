@@ -44,3 +44,12 @@ def select(node: Node, arguments: Arguments, deciding: Arguments, seed: int) -> 
         order = torch.rand(results[0].shape, generator=generator).argsort(arguments["dim"])
         results = [result.gather(arguments["dim"], order) for result in results]
     return results
+
+
+def results_for(node: Node, arguments: Arguments, indices: Tensor) -> list[Tensor]:
+    """What a selection gives if it picks these."""
+    if len(node.outputs) == 1:
+        return [indices]
+    x, dim = arguments["self"], arguments["dim"]
+    kept = indices if indices.ndim == x.ndim else indices.unsqueeze(dim)
+    return [x.gather(dim, kept).reshape(indices.shape), indices]

@@ -6,11 +6,15 @@ from typing import Protocol
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import Arguments
+from ulprit._error_model.choices import Key, is_quantizer
 from ulprit._error_model.noise import Noise
-from ulprit._error_model.survey import Survey, decides_path, is_quantizer
+from ulprit._error_model.survey import Survey, decides_path
 from ulprit._tape import backend
 from ulprit._tape.machine import Machine, Policy, ShapeChangedError
 from ulprit._tape.nodes import Node, Ref, Slot
+
+Unrounded = list[tuple[Node, Ref, Tensor]]
 
 
 class Replayable(Protocol):
@@ -30,23 +34,66 @@ class Simulation:
         rerun: Callable[[Policy], tuple[list[Node], list[Tensor]]],
         new_survey: Callable[[list[Node] | None], Survey],
         seed: str,
+        live: bool = False,
     ) -> None:
         """`rerun` runs the reference itself beside a policy, and gives its tape and its results."""
         self.nodes, self._source, self._rerun = nodes, source, rerun
         self._new_survey, self._seed = new_survey, seed
-        self.live = False
+        self.live = live
         """Whether the reference must run again for each shadow run, as its path depends on its values."""
         self._known: dict[Slot, Tensor] = {}
         self._varying: list[Node] = []
-        try:
-            self.survey = new_survey(nodes)
-            self.truth = self._run_exactly()
-        except ShapeChangedError:
-            self.live, self._known, self.survey = True, {}, new_survey(None)
+        if not live:
+            try:
+                self.survey = new_survey(nodes)
+                self.truth = self._run_exactly()
+            except ShapeChangedError:
+                self.live = True
+        if self.live:
+            self._known, self.survey = {}, new_survey(None)
             self.nodes, self.truth = rerun(self.survey)
 
+    def _gives_codes(self, node: Node) -> bool:
+        """Whether it makes codes that are both an output, whose rounding is judged, and computed on."""
+        choices = self.survey.choices
+        if self.live or not choices.settles(node) or choices.holds(node):
+            return False
+        out = node.outputs[0].slot
+        return out in self.survey.dirty and not out.mutable and any(r.slot is out for r in self._source.refs)
+
+    def _results(self, machine: Machine, unrounded: Unrounded) -> list[Tensor]:
+        for node, ref, value in unrounded:
+            del machine.memory[ref.slot]
+            machine.store(node, ref, value)
+        return self._source.read(machine)
+
+    def replay(self, policy: Policy, changed: dict[Slot, Tensor] | None = None) -> list[Tensor]:
+        """The results under another policy, with the same choices."""
+        choices, unrounded = self.survey.choices, Unrounded()
+
+        def choosing(node: Node, arguments: Arguments) -> list[Tensor]:
+            results = policy(node, arguments)
+            if self._gives_codes(node):
+                unrounded.append((node, node.outputs[0], results[0]))
+            return choices.apply(node, arguments, results)
+
+        if self.live and not changed:
+            return self._rerun(choosing)[1]
+        machine = Machine(choosing, changed)
+        with backend.replaying():
+            machine.run(self.nodes, self._source.refs)
+            return self._results(machine, unrounded)
+
     def _run_exactly(self) -> list[Tensor]:
-        survey, machine = self.survey, Machine(self.survey)
+        survey, unrounded = self.survey, Unrounded()
+
+        def surveying(node: Node, arguments: Arguments) -> list[Tensor]:
+            results = survey(node, arguments)
+            if self._gives_codes(node):
+                unrounded.append((node, node.outputs[0], node.call(arguments)[0]))
+            return results
+
+        machine = Machine(surveying)
 
         def keep(refs: list[Ref]) -> None:
             steady = [ref.slot for ref in refs if ref.slot not in survey.dirty and not ref.slot.mutable]
@@ -63,7 +110,7 @@ class Simulation:
 
         with backend.replaying():
             machine.run(self.nodes, self._source.refs, keep_what_runs_share)
-            truth = self._source.read(machine)
+            truth = self._results(machine, unrounded)
         keep(self._source.refs)
         return truth
 
@@ -76,7 +123,8 @@ class Simulation:
     def jumps(self) -> bool:
         """Whether a small error can change a result by a whole step, or move it off a flat stretch."""
         return self.steps or any(
-            f.noisy and f.anchors and not f.node.rule.maximum for f in self.survey.facts.values()
+            f.noisy and f.anchors and f.held is None and not f.node.rule.maximum
+            for f in self.survey.facts.values()
         )
 
     @property
@@ -84,6 +132,8 @@ class Simulation:
         """Whether a small error can change a result by a whole step."""
         return any(
             f.noisy
+            and f.held is None
+            and not self.survey.choices.leaves_out(f.node)
             and (
                 (f.anchors and f.node.kind is not Kind.KINK)
                 or f.ties
@@ -92,19 +142,21 @@ class Simulation:
             for f in self.survey.facts.values()
         )
 
-    def noisy(self, run: int, stretched: bool = True) -> list[Tensor]:
+    def noisy(
+        self, run: int, stretched: bool = True, deviations: dict[Key, Tensor] | None = None
+    ) -> list[Tensor]:
         """The results of one noisy run, before their last rounding. The same `run` gives the same results.
 
-        Unless `stretched`, decisions flip only as often as an honest kernel's do.
+        Unless `stretched`, decisions flip only as often as an honest kernel's do. `deviations` is
+        filled with how far the values are off that each held decision is made on.
         """
         seed, refs = f"{self._seed} {run}", self._source.refs
         if self.live:
-            return self._rerun(Noise(self.survey, seed, set(), self._new_survey(None), stretched))[1]
-        noise = Noise(self.survey, seed, {ref.slot for ref in refs}, stretched=stretched)
+            return self._rerun(
+                Noise(self.survey, seed, set(), self._new_survey(None), stretched, deviations)
+            )[1]
+        noise = Noise(self.survey, seed, {ref.slot for ref in refs}, None, stretched, deviations)
         machine = Machine(noise, self._known, self.survey.needs_arguments)
         with backend.replaying():
             machine.run(self._varying, refs)
-            for node, ref, value in noise.unrounded:
-                del machine.memory[ref.slot]
-                machine.store(node, ref, value)
-            return self._source.read(machine)
+            return self._results(machine, noise.unrounded)

@@ -12,6 +12,7 @@ from ulprit._aten.schemas import Arguments, each
 from ulprit._contract import NEAR_BOTTOM, Contract
 from ulprit._error_model import selection, sums, tensor_cores
 from ulprit._error_model.additions import Additions
+from ulprit._error_model.choices import Choices, is_quantizer
 from ulprit._error_model.storing import Storing
 from ulprit._error_model.sums import Spread
 from ulprit._error_model.tensor_cores import TensorCore
@@ -33,11 +34,6 @@ _COMPLEX_ROUNDOFFS = {Kind.ARITHMETIC: 0.6, Kind.LIBRARY: 3.0}
 def tiny(format: Format, contract: Contract) -> float:
     """A value below this may be lost whole."""
     return max(NEAR_BOTTOM, format.smallest_normal * contract.flush_subnormals)
-
-
-def is_quantizer(node: Node) -> bool:
-    """A cast to 8 bits or fewer is a step that the result depends on, more than it is noise."""
-    return node.kind is Kind.CAST and node.rounds and node.outputs[0].format.bits <= 8
 
 
 def decides(node: Node) -> bool:
@@ -71,6 +67,10 @@ class Facts:
     """The exact arguments of a node that decides something."""
     results: list[Tensor] | None = None
     """The exact results: of a kink, or of a node whose arguments are the same in every run."""
+    held: Tensor | None = None
+    """What a decision comes to, if that is the same in every run."""
+    stretched: bool = False
+    """Whether its arguments are bits, whose errors an earlier decision has magnified already."""
     fixed: bool = False
     noisy: bool = False
 
@@ -92,14 +92,16 @@ class Survey:
         contract: Contract,
         input_formats: set[Format],
         nodes: list[Node] | None,
+        choices: Choices,
         working: WorkingPrecision | None = None,
     ) -> None:
         """With `working`, it is of the second level."""
-        self.contract, self._working = contract, working
+        self.contract, self.choices, self._working = contract, choices, working
         self.facts: dict[int, Facts] = {}
         self.dirty: set[Slot] = set()
         """The slots that differ from run to run."""
         self._live = nodes is None
+        self._from_bits: set[Slot] = set()
         self.swamped = _swamped(nodes or [])
         self._additions = Additions(formats.get(contract.accumulator).unit_roundoff, nodes)
         halves = [format for format in input_formats if format.bits == 16]
@@ -108,7 +110,7 @@ class Survey:
         self._fp8 = any(format.bits <= 8 for format in input_formats | made)
 
     def __call__(self, node: Node, arguments: Arguments) -> list[Tensor]:
-        results = node.call(arguments)
+        results = self.choices.apply(node, arguments, node.call(arguments))
         self.facts[node.index] = self.study(node, arguments, results)
         return results
 
@@ -119,10 +121,12 @@ class Survey:
     def study(self, node: Node, arguments: Arguments, results: list[Tensor]) -> Facts:
         facts = Facts(node)
         inherits = self._live or any(ref.slot in self.dirty for ref in node.inputs)
+        held = self.choices.holds(node)
         if node.outputs and node.kind not in _COPYING:
             facts.operands = dict(self._operands(node, arguments))
             facts.library = node.kind is Kind.LIBRARY and not _exact_power(node, arguments, results[0])
-            facts.ties = node.kind is Kind.SELECT and (inherits or selection.has_ties(node, arguments))
+            free = node.kind is Kind.SELECT and not held
+            facts.ties = free and (inherits or selection.has_ties(node, arguments))
         if node.kind is Kind.ARITHMETIC and node.outputs[0].format is FLOAT32:
             facts.everywhere = self._inexact(node, results)
         if node.outputs:
@@ -134,12 +138,18 @@ class Survey:
         )
         errs = facts.library or bool(facts.spreads) or bool(storing and storing.result)
         facts.noisy = not facts.fixed or errs or self._inexact(node, results)
-        if facts.noisy:
+        if held:
+            facts.held = results[-1].clone()
+            self.dirty.update(ref.slot for ref in node.outputs[:-1] if facts.noisy)
+        elif facts.noisy:
             # Ties move a selection's indices, but not its values.
             only_indices = facts.ties and not inherits and arguments.get("sorted", True)
             self.dirty.update(ref.slot for ref in node.outputs[-1 if only_indices else 0 :])
         stays = not any(ref.slot.mutable for ref in node.inputs) and not self._live
-        if inherits and (decides(node) or is_quantizer(node) or decides_path(node)):
+        facts.stretched = self._follow_bits(node)
+        if (held and facts.noisy) or (
+            inherits and (decides(node) or is_quantizer(node) or decides_path(node))
+        ):
             given = {k: v for k, v in arguments.items() if isinstance(v, Tensor)}
             given |= {
                 f"{k}{i}": t
@@ -153,10 +163,18 @@ class Survey:
             facts.results = results if stays else [result.clone() for result in results]
         return facts
 
+    def _follow_bits(self, node: Node) -> bool:
+        varying = {ref.slot for ref in node.inputs if self._live or ref.slot in self.dirty}
+        stretched = bool(varying) and varying <= self._from_bits
+        if node.kind is Kind.BITS or (stretched and (node.kind in _COPYING or node.last)):
+            self._from_bits.update(ref.slot for ref in node.outputs)
+        return stretched
+
     def _inexact(self, node: Node, results: list[Tensor]) -> bool:
         return (
             node.rounds
             and not node.last
+            and not self.choices.settles(node)
             and not all(
                 rounding.representable(result, ref.format, tiny(ref.format, self.contract))
                 for ref, result in zip(node.outputs, results, strict=True)

@@ -78,6 +78,8 @@ class Node:
     index: int = 0
     last: bool = False
     """Its result reaches the outputs with no further arithmetic, so its rounding is judged, not simulated."""
+    picked: Tensor | None = None
+    """The indices that a selection gave in the reference's own run."""
     inputs: list[Ref] = field(init=False)
     rule: Rule = field(init=False)
     """The cast that ends a formula bears the fused op's name, but has none of its facts."""

@@ -188,7 +188,8 @@ class Recorder:
             refs |= {key: value for key, value in rule.defaults(refs).items() if refs[key] is None}
         if "dtype" in refs and outputs[0].real:
             refs["dtype"] = wide(outputs[0].dtype)
-        shadows = self._add(Node(op, name, kind or Kind.OPAQUE, refs, outputs, written))
+        picked = backend.fetch(results[-1]).clone() if kind is Kind.SELECT and rule.ranking else None
+        shadows = self._add(Node(op, name, kind or Kind.OPAQUE, refs, outputs, written, picked=picked))
         for tensor, shadow in zip(results, shadows or (), strict=False):
             if not is_real(tensor.dtype) and shadow.dtype == tensor.dtype:
                 tensor.copy_(shadow)
