@@ -45,7 +45,7 @@ class Bluntness(NamedTuple):
         return max(sharpest, min(self.chance, alone)) + self.drift
 
 
-class Reading(NamedTuple):
+class Decided(NamedTuple):
     """A reference with its decisions taken in one of the ways that are open to an honest kernel."""
 
     basis: "Basis"
@@ -89,5 +89,5 @@ class Basis(Protocol):
     def require_visible_work(self) -> None:
         """Raises `UnfollowableError` if the reference does work that its recording lacks."""
 
-    def readings(self, gots: list[Array]) -> Iterator[Reading]:
+    def readings(self, gots: list[Array]) -> Iterator[Decided]:
         """Those that fit these outputs, the best first. None where the budget mixes all outcomes."""

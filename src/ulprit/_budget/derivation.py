@@ -5,7 +5,7 @@ from functools import cached_property
 
 from ulprit._budget import blindness, estimate, joint, working_estimate
 from ulprit._budget.allowance import Allowance, as_bits
-from ulprit._budget.basis import Bluntness, Mask, OwnRun, Reading
+from ulprit._budget.basis import Bluntness, Decided, Mask, OwnRun
 from ulprit._budget.conventions import Conventions
 from ulprit._budget.doubts import Doubt
 from ulprit._budget.expected import Expected
@@ -29,7 +29,7 @@ class DerivedBasis:
         """Done at once, so that judging is one pass over the output."""
         _ = self.own_runs, self.blind_spots
 
-    def readings(self, gots: list[Array]) -> Iterator[Reading]:
+    def readings(self, gots: list[Array]) -> Iterator[Decided]:
         return iter(())
 
     @property
@@ -87,8 +87,9 @@ class DerivedBasis:
 class _GivenBasis(DerivedBasis):
     """Some decisions are taken as made. The reference's own run has made its own."""
 
-    def __init__(self, program: Program, own_runs: list[OwnRun] | None) -> None:
+    def __init__(self, program: Program, expected: list[Expected], own_runs: list[OwnRun] | None) -> None:
         super().__init__(program)
+        self.expected = expected
         if own_runs is not None:
             self.own_runs = own_runs
 
@@ -103,7 +104,7 @@ class _DecidingBasis(DerivedBasis):
 
     def prepare(self) -> None:
         choices, _ = next(self._decisions.fitting(self._owns, any_casts=False))
-        own = _GivenBasis(self._decisions.program(choices), None)
+        own = _GivenBasis(self._decisions.program(choices), self.expected, None)
         # A model that cannot account for the reference's own run has no right to a sharp verdict.
         if all(run.verdict == Verdict.ROUNDING for run in own.own_runs):
             self.own_runs, self._given = own.own_runs, [own]
@@ -113,11 +114,11 @@ class _DecidingBasis(DerivedBasis):
     def _basis(self, choices: Choices) -> DerivedBasis:
         basis = next((b for b in self._given if joint.same(b.program.choices, choices)), None)
         if basis is None:
-            basis = _GivenBasis(self._decisions.program(choices), self.own_runs)
+            basis = _GivenBasis(self._decisions.program(choices), self.expected, self.own_runs)
             self._given = [self._given[0], *self._given[1:][-1:], basis]
         return basis
 
-    def readings(self, gots: list[Array]) -> Iterator[Reading]:
+    def readings(self, gots: list[Array]) -> Iterator[Decided]:
         if not self._given:
             return
         tried: list[DerivedBasis] = []
@@ -127,7 +128,7 @@ class _DecidingBasis(DerivedBasis):
                 basis = self._basis(choices)
                 if basis not in tried or any(mask.any() for mask in unsettled):
                     tried.append(basis)
-                    yield Reading(basis, Level.WORKING if format else Level.AS_WRITTEN, unsettled)
+                    yield Decided(basis, Level.WORKING if format else Level.AS_WRITTEN, unsettled)
 
 
 def derive(program: Program, conventions: Conventions | None = None) -> Oracle:

@@ -35,7 +35,7 @@ _FEWEST, _MOST, _WORK, _OP = 48, 256, 1 << 26, 1 << 13
 _NOT_FINITE = 1500.0
 
 
-class _ExhaustedError(Exception):
+class _OutOfReplaysError(Exception):
     """The search has had its replays."""
 
 
@@ -99,7 +99,7 @@ class Fitting:
     ) -> _Attempt:
         """A wish that is not admitted gives way to the natural choice, unless it is `forced`."""
         if (left := self._left - 1) < 0:
-            raise _ExhaustedError
+            raise _OutOfReplaysError
         self._left, plain = left, replace(choices, made={})
         granted: Wishes = {}
         found: dict[Key, Picks | Steps] = {}
@@ -160,7 +160,7 @@ class Fitting:
                 if not self.misfits:
                     break
                 step()
-        except (_ExhaustedError, UnfollowableError):
+        except (_OutOfReplaysError, UnfollowableError):
             self._unsettled[:] = self.misfits
         return self._best.choices, [self._unsettled[span] for span in self._spans]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ulprit._budget import doubts
 from ulprit._budget.allowance import Allowance, Measure, as_bits
-from ulprit._budget.basis import Basis, Mask, OwnRun, Reading
+from ulprit._budget.basis import Basis, Decided, Mask, OwnRun
 from ulprit._budget.conventions import Conventions
 from ulprit._budget.doubts import Doubt
 from ulprit._budget.expected import Expected
@@ -102,7 +102,7 @@ class Oracle:
         found = self.basis.as_written.settle(gots)
         return [self._assess(index, *pair) for index, pair in enumerate(zip(gots, found, strict=True))]
 
-    def _fits_elsewhere(self, found: list[Assessment], reading: Reading) -> bool:
+    def _fits_elsewhere(self, found: list[Assessment], reading: Decided) -> bool:
         """Whether only the elements that the reading leaves unsettled make it a bug."""
         pairs = list(zip(found, reading.unsettled, strict=True))
         if not all(mask.any() for one, mask in pairs if one.verdict == Verdict.BUG):

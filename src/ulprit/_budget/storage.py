@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulprit._budget.allowance import Allowance, Limits
-from ulprit._budget.basis import Bluntness, Mask, OwnRun, Reading
+from ulprit._budget.basis import Bluntness, Decided, Mask, OwnRun
 from ulprit._budget.conventions import Conventions
 from ulprit._budget.doubts import Doubt, DoubtKind
 from ulprit._budget.expected import Expected
@@ -47,7 +47,7 @@ class StoredBasis:
     def require_visible_work(self) -> None:
         """That was asked before it was stored."""
 
-    def readings(self, gots: list[Array]) -> Iterator[Reading]:
+    def readings(self, gots: list[Array]) -> Iterator[Decided]:
         """They take replays of the reference, so a stored budget mixes the outcomes of its decisions."""
         return iter(())
 
