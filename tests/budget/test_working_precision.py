@@ -298,3 +298,44 @@ def test_a_convolution_may_go_through_the_fft(dtype):
     args = F.pad(randn(8, 1, 60, dtype=dtype), (4, 0)), randn(1, 1, 64, dtype=dtype)
     assert check(kernel, reference, *args).level == "working-precision"
     assert check(lambda *args: kernel(*args, 64), reference, *args).verdict == "bug"
+
+
+class RunningGateGradient(torch.autograd.Function):
+    """Takes the log-decay's gradient as the sum of q dq - k dk over the later steps."""
+
+    @staticmethod
+    def forward(context, q, k, v, log_decay, factor):
+        context.args, context.factor = (q, k, v, log_decay), factor
+        return scan(q, k, v, log_decay)
+
+    @staticmethod
+    def backward(context, cotangent):
+        q, k, v = (x.detach().float().requires_grad_() for x in context.args[:3])
+        with torch.enable_grad():
+            dq, dk, dv = torch.autograd.grad(scan(q, k, v, context.args[3]), (q, k, v), cotangent.float())
+        dq, dk = (x.to(cotangent.dtype) for x in (dq, dk))
+        terms = (q * dq - k * dk).sum(-1)
+        return dq, dk, dv, terms.flip(0).cumsum(0).flip(0) * context.factor, None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "rounding"), (1.02, "bug")])
+def test_a_decay_may_get_its_gradient_from_a_running_sum(dtype, factor, verdict):
+    args = (*(randn(24, 8, dtype=dtype) for _ in range(3)), F.logsigmoid(torch.randn(24)) / 4)
+    report = check(lambda *args: RunningGateGradient.apply(*args, factor), scan, *args, gradients=True)
+    assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize("n", [3, 7, 10, 255])
+def test_float32_constants_may_be_rounded(n):
+    y = randn(1 << 14, dtype=F32)
+    assert check(lambda y: (y + n) * (1 / n), lambda y: y / n + 1, y).ok
+    assert check(lambda y: y * (1 / n) + 1, lambda y: (y + n) / n, y).ok
+    assert check(lambda y: (y + n) * (1.000001 / n), lambda y: y / n + 1, y).verdict == "bug"
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_a_constant_may_be_added_before_the_scaling(dtype):
+    y = randn(1 << 14, dtype=dtype)
+    assert check(lambda y: (y + 10) * 0.1, lambda y: (y.float() / 10 + 1).to(dtype), y).ok

@@ -100,7 +100,7 @@ class WorkingBudget:
     share: Floats
     """the share of their squared errors that it holds,"""
     drift: Floats
-    """and the weight that tensor cores may give it in every run."""
+    """and the weight that tensor cores and rounded constants may give it in every run."""
     bins: NDArray[np.uint8]
     """Each row sorts the elements by an elementwise function's argument: twice the bin, plus 0 or 1."""
     steps: bool

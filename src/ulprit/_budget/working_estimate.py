@@ -16,6 +16,8 @@ from ulprit._budget.basis import Bluntness
 from ulprit._budget.patterns import Patterns
 from ulprit._budget.resemblance import SUSPICIOUS, WorkingBudget, in_units, sampled, whole_error
 from ulprit._error_model.program import Program
+from ulprit._error_model.sums import FLOAT32_ROUNDOFF
+from ulprit._tape.nodes import Node
 from ulprit._values import arrays
 from ulprit.formats import Format
 
@@ -76,6 +78,13 @@ def _near_top(program: Program, working: Format, allowances: list[Allowance]) ->
     return any(((np.abs(x) > working.max / _BINADES) & np.isfinite(x)).any() for x in data)
 
 
+def _has_constant(node: Node) -> bool:
+    """Whether it scales by a number that a kernel may fold into others, or take the reciprocal of."""
+    factor = node.arguments.get("other")
+    scales = node.rule.scales and isinstance(factor, (int, float)) and abs(math.frexp(factor)[0]) != 0.5
+    return scales or node.rule.mean
+
+
 def _unit(allowance: Allowance, runs: Floats) -> Floats:
     """From the runs' deviations, on the sampled elements."""
     part = allowance.part(sampled(len(allowance.truth)))
@@ -107,6 +116,8 @@ class _Evidence:
     patterns: list[Named]
     drift: Floats
     bins: NDArray[np.uint8]
+    constants: bool
+    """Whether a kernel may have constants of its own, each rounded to float32."""
     runs: list[Floats] = dataclasses.field(default_factory=list)
 
     def budget(self, allowance: Allowance, working: Format, steps: bool, near_top: bool) -> WorkingBudget:
@@ -146,7 +157,8 @@ class _Evidence:
             pattern_names=tuple(name for name, _ in patterns),
             scatter=np.sqrt(weights),
             share=weights / max(float(np.square(units).sum(1).mean()), 1e-300),
-            drift=DEVIATIONS * np.abs(rows @ in_units(self.drift, unit)),
+            drift=DEVIATIONS * np.abs(rows @ in_units(self.drift, unit))
+            + np.abs(rows @ in_units(self.truth * (FLOAT32_ROUNDOFF * self.constants), unit)),
             bins=self.bins,
             steps=steps,
             near_top=near_top,
@@ -159,9 +171,9 @@ def stages(program: Program, working: Format, first: list[Allowance]) -> Iterato
     places, near_top = [sampled(len(a.truth)) for a in first], _near_top(program, working, first)
     with np.errstate(all="ignore"):
         found = Patterns(program, first)
-        slips = list(found.of_slips())
+        slips, constants = list(found.of_slips()), any(map(_has_constant, program.nodes))
         evidence = [
-            _Evidence(a.truth[at], [(name, rows[i]) for name, rows in slips], drift, bins)
+            _Evidence(a.truth[at], [(name, rows[i]) for name, rows in slips], drift, bins, constants)
             for i, (a, at, drift, bins) in enumerate(
                 zip(first, places, found.of_tensor_cores(simulation), found.bins(working), strict=True)
             )

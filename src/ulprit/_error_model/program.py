@@ -228,7 +228,7 @@ class Program:
         )
 
         def new_survey(nodes: list[Node] | None) -> Survey:
-            second = WorkingPrecision(working, plan) if working else None
+            second = WorkingPrecision(working, self.nodes, plan) if working else None
             return Survey(self.contract, formats, nodes, self.choices, second)
 
         seed = f"{self._seed}" if working is None else f"{self._seed} {working}"

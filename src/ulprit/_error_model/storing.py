@@ -20,6 +20,9 @@ _WIDE_RANGE = {"float16": formats.get("tf32")}
 _RUNNING = 8
 # A product's operand may be transformed first, to values that turn subnormal this many binades sooner.
 _SMALLER = 2
+# A rearranged float32 formula rounds another sum, another product, and a constant. The constant's error is
+# the same in every element, and at its worst counts as three.
+_REARRANGED = 5
 _COPYING = (Kind.MOVE, Kind.CAST, Kind.BITS, Kind.EMPTY)
 _DECIDING = (Kind.KINK, Kind.JUMP, Kind.SELECT, Kind.ESCAPE)
 _SUMS = (Kind.SUM, Kind.MATMUL, Kind.LINEAR, Kind.FFT)
@@ -37,6 +40,8 @@ class Storing:
     """It is a product of fp8 values."""
     decay: bool = False
     """It is an exponential that a recurrence multiplies its state by."""
+    further_roundings: int = 0
+    """It ends a formula that a kernel may rearrange, rounding so many more values of the result's size."""
 
 
 @dataclass(frozen=True)
@@ -168,6 +173,14 @@ class _Planner:
             return self._precision
         return _FLOAT32 if out.format.bits == 64 and node.kind not in _COPYING else None
 
+    def _further_roundings(self, node: Node, origins: list[_Origin]) -> int:
+        """x / n + 1 may be (x + n) * (1 / n). A 16-bit kernel keeps the constant in float32."""
+        if not (node.last and node.kind is Kind.ARITHMETIC) or all(origin.given for origin in origins):
+            return 0
+        if self._working.bits == 32:
+            return _REARRANGED
+        return int(node.rule.addition and len(origins) == 1 and origins[0].narrow)
+
     def _visit(self, node: Node) -> Storing:
         storing, origins = Storing(node.name), [self._origin(ref) for ref in node.inputs]
         if not node.outputs:
@@ -196,6 +209,7 @@ class _Planner:
         elif node.rule.exponential and made.data:
             made = replace(made, exponential=node)
         storing.result = self._result(node, origins, made.steps)
+        storing.further_roundings = self._further_roundings(node, origins)
         storing.partial_sums = node.rule.product or (node.kind in (*_SUMS, Kind.SCAN) and made.narrow)
         storing.partial_sums &= node.index not in self._phases
         storing.fp8 = (

@@ -10,6 +10,7 @@ from torch import Tensor
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments
 from ulprit._error_model import tensor_cores
+from ulprit._error_model.decay_gradients import DecayGradients
 from ulprit._error_model.storing import Storing
 from ulprit._error_model.sums import FLOAT32_ROUNDOFF, ONE_ROUNDING, Spread, Terms, widened
 from ulprit._tape.machine import Machine
@@ -66,8 +67,10 @@ def _norm_anywhere(node: Node, arguments: Arguments) -> Tensor:
 class WorkingPrecision:
     """Sees a run's nodes in order."""
 
-    def __init__(self, format: Format, plan: dict[int, Storing]) -> None:
+    def __init__(self, format: Format, nodes: list[Node], plan: dict[int, Storing]) -> None:
         self.format, self._plan = format, plan
+        decays = [node for node in nodes if plan[node.index].decay]
+        self._decay_gradients = DecayGradients(nodes if decays else [], decays, format.unit_roundoff)
         self._norms = Machine(Node.call)
         """The 2-norm of the terms behind each element of a matrix product, carried through factors."""
         self._shifts: dict[Slot, Tensor] = {}
@@ -93,6 +96,12 @@ class WorkingPrecision:
         if storing.decay:
             logarithm = arguments["self"].nan_to_num(0, 0, 0).abs().mean()
             return [Spread(result.abs() * (logarithm * _CHUNK * ONE_ROUNDING * FLOAT32_ROUNDOFF))]
+        if (sigma := self._decay_gradients.sigma(node, arguments)) is not None:
+            return [Spread(sigma.expand(result.shape))]
+        if storing.further_roundings and node.outputs[0].real:
+            share = math.sqrt(storing.further_roundings) * ONE_ROUNDING * self.format.unit_roundoff
+            sigma = result.abs().nan_to_num(0, 0) * share
+            return [widened(own[0], sigma) if own else Spread(sigma)]
         if not (storing.partial_sums and own and all(spread.terms for spread in own)):
             return own
         spreads = [widened(spread, self._partial_sums(node, spread.terms)) for spread in own if spread.terms]
