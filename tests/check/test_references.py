@@ -613,6 +613,23 @@ def test_whole_powers_of_negative_numbers():
     tells_apart(torch.pow, lambda x, n: x.double().pow(n).float(), lambda x, n: x.abs().pow(n), *args)
 
 
+def test_pytorchs_own_gelu_passes_where_its_erf_is_weakest():
+    x = torch.cat([torch.linspace(-3.6, -2.8, 1 << 14), torch.randn(1 << 14)])
+    tells_apart(F.gelu, F.gelu, nn.GELU("tanh"), x)
+
+
+def test_a_running_sum_may_start_at_the_bias():
+    def from_the_bias(x, w, b, dtype=torch.float32):
+        total = b.expand(len(x), -1).to(dtype)
+        for column, row in zip(x.T, w, strict=True):
+            total = (total + column[:, None] * row).to(dtype)
+        return total.float()
+
+    args = torch.randn(8, 768), torch.randn(768, 64) / 500, torch.randn(64)
+    narrow = lambda *args: from_the_bias(*args, torch.float16)  # noqa: E731
+    tells_apart(lambda x, w, b: torch.addmm(b, x, w), from_the_bias, narrow, *args)
+
+
 def test_gelu_by_the_usual_approximations():
     def written(x):
         return 0.5 * x * (1 + torch.erf(x / math.sqrt(2)))

@@ -74,9 +74,9 @@ RULES = [
     ),
     Rule("sin cos", Kind.LIBRARY, bounded=True, periodic=True),
     Rule("tan", Kind.LIBRARY, periodic=True),
-    # The usual erf (Abramowitz and Stegun 7.1.26) is off by up to 1.5e-7 before its own roundings, and
-    # tanh as 2 sigmoid(2x) - 1 by a rounding or two at 1.
-    Rule("erf", Kind.LIBRARY, bounded=True, absolute_error=1e-7),
+    # The usual erf (Abramowitz and Stegun 7.1.26) is off by up to 1.5e-7 before its own roundings, oneDNN's
+    # by 6.5e-7 near 2.3, and tanh as 2 sigmoid(2x) - 1 by a rounding or two at 1.
+    Rule("erf", Kind.LIBRARY, bounded=True, absolute_error=1.3e-7),
     Rule("tanh", Kind.LIBRARY, bounded=True, absolute_error=5e-8),
     _sensitive("exp", exponential=True, absorbs=True, grows=True, tail=True),
     _sensitive("exp2", power_of_two=lambda _: True, absorbs=True, grows=True, tail=True),
