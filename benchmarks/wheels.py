@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_flatten
 
 import ulprit
 
-LIBRARIES, DTYPES = ("liger", "fla", "torchao"), ("float16", "float32")
+LIBRARIES = ("liger", "fla", "torchao")
 FAULT = 1.02
 LINE = "{:9}{:38}{:9}{:30}{:>7}  {}"
 
@@ -82,7 +82,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("library", nargs="?", choices=LIBRARIES, help="by default all three")
     parser.add_argument("--only", metavar="REGEX", type=re.compile, default="", help="kernels by name")
-    parser.add_argument("--dtype", choices=DTYPES, help="by default both")
+    parser.add_argument("--dtype", choices=("float16", "float32"), help="by default both")
     parser.add_argument("--seed", type=int, default=0, help="for the inputs and for ulprit")
     parser.add_argument("--diagnose", action="store_true", help="name the causes of bugs, which is slow here")
     parser.add_argument("-v", "--verbose", action="store_true", help="print every report")
@@ -98,7 +98,7 @@ def main(argv=None):
         except ModuleNotFoundError as error:
             parser.error(f"{error}. Run: pip install --no-deps -r benchmarks/libraries/requirements.txt")
         for row in filter(lambda row: options.only.search(row.name), rows):
-            counts.update(run(library, row, d, options) for d in DTYPES if options.dtype in (None, d))
+            counts.update(run(library, row, d, options) for d in row.dtypes if options.dtype in (None, d))
     if not counts:
         parser.error(f"no kernel's name matches {options.only.pattern!r}")
     print(", ".join(f"{word}: {count}" for word, count in counts.items()))

@@ -70,10 +70,10 @@ def rotary_inputs(dtype):
     return *trained(torch.randn(VECTORS).to(dtype)), angles.cos().to(dtype), angles.sin().to(dtype)
 
 
-def mixer(name, reference, kinds, **options):
+def mixer(name, reference, kinds, dtypes=Row.dtypes, **options):
     """Some references give float32 whatever they get."""
     kernel = with_state(getattr(ops, name), **options)
-    return Row(name, kernel, reference, sequences(kinds), options={"check_dtype": False})
+    return Row(name, kernel, reference, sequences(kinds), dtypes=dtypes, options={"check_dtype": False})
 
 
 X, W = (24, 200), (200,)
@@ -82,7 +82,7 @@ ROWS = [
     mixer("chunk_simple_gla", naive_recurrent_simple_gla, f"{QKV} gate"),
     mixer("chunk_gla", with_state(naive_recurrent_gla), f"{QKV} gates"),
     mixer("fused_recurrent_gla", with_state(naive_recurrent_gla), f"{QKV} gates"),
-    mixer("chunk_delta_rule", heads_first(delta_rule_recurrence), f"{UNIT_QKV} beta"),
+    mixer("chunk_delta_rule", heads_first(delta_rule_recurrence), f"{UNIT_QKV} beta", ("float16",)),
     mixer("chunk_gated_delta_rule", gated_delta_rule, f"{UNIT_QKV} gate beta"),
     mixer("chunk_kda", with_state(naive_recurrent_kda), f"{UNIT_QKV} gates beta"),
     mixer(

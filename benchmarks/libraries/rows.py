@@ -14,6 +14,8 @@ class Row:
     inputs: Callable
     """Gives the arguments for a dtype."""
     gradients: bool = True
+    dtypes: tuple[str, ...] = ("float16", "float32")
+    """Those that the kernel takes."""
     options: Mapping = field(default_factory=dict)
     """Further options of `check`, which state the kernel's calling convention."""
     bugs: Mapping[str, str] = field(default_factory=dict)
