@@ -1,6 +1,8 @@
 """Kernels as people call them: scratch arguments, other dtypes, modules, and outputs in any container."""
 
 import collections
+import dataclasses
+import functools
 import types
 
 import numpy as np
@@ -47,7 +49,31 @@ class Registered:
 
 
 _pytree.register_pytree_node(Registered, lambda r: ([r.value], None), lambda items, _: Registered(*items))
-BOXES = [lambda y: collections.deque([y]), lambda y: types.SimpleNamespace(y=y), Holder, Slotted, Registered]
+
+
+@dataclasses.dataclass
+class Record:
+    label: str
+
+
+class Table(dict):
+    pass
+
+
+def beside(container, value):
+    container.extra = value
+    return container
+
+
+BOXES = [
+    lambda y: beside(Record("cache"), y),
+    lambda y: beside(Table(), y),
+    lambda y: collections.deque([y]),
+    lambda y: types.SimpleNamespace(y=y),
+    Holder,
+    Slotted,
+    Registered,
+]
 
 
 @pytest.mark.parametrize("box", BOXES)
@@ -177,6 +203,17 @@ def test_a_numpy_reference_is_told_to_be_pytorch(x):
         check(triple, lambda x: x.astype(np.float32), x)
 
 
+def test_a_reference_that_numpy_can_run_is_told_so_too():
+    report = check(np.sum, lambda x: np.asarray(x).sum(), np.ones(8, np.float32))
+    assert report.verdict == "inconclusive" and "references are PyTorch code" in report.summary
+    with pytest.raises(UsageError, match="References are PyTorch code"):
+        check(torch.sum, lambda x: np.sum(x, axis=0), randn(8))
+
+
+def test_options_may_be_numpy_numbers():
+    assert check(triple, triple, randn(8, 64), resolution=np.float32(0.1), overwrites=np.arange(1)).ok
+
+
 class Gain(torch.nn.Module):
     def __init__(self, name="gain", learns=True):
         super().__init__()
@@ -203,6 +240,42 @@ def test_a_function_is_judged_on_the_parameters_that_it_uses():
     assert doubled.verdict == "bug" and "gain" in doubled.summary
     apart = check(lambda x: x * torch.linspace(1, 2, 64), module, x, gradients=True)
     assert apart.ok and "Not judged" in apart.notes[0] and "gain" in apart.notes[0]
+
+
+def calling(module):
+    return lambda x: module(x)
+
+
+def through_an_attribute(module):
+    suite = types.SimpleNamespace(layers=[module], unused=Gain("other"))
+    return lambda x: suite.layers[0](x)
+
+
+def through_a_helper(module):
+    def helper(x, layer=module):
+        return layer(x)
+
+    return torch.enable_grad()(lambda x: helper(x))
+
+
+class Halved(Gain):
+    def forward(self, x):
+        return x * ((self.gain + self.gain.detach()) / 2)
+
+
+@pytest.mark.parametrize("wrap", [calling, functools.partial, through_an_attribute, through_a_helper])
+def test_a_module_is_found_behind_a_function(wrap):
+    x = randn(8, 64, dtype=torch.float32)
+    for kernel, reference in ((wrap, wrap), (wrap, lambda m: m), (lambda m: m, wrap)):
+        report = check(kernel(Gain()), reference(Gain()), x, gradients=True)
+        assert report.ok and report.outputs[-1].name == "gradient of parameter gain"
+        report = check(kernel(Halved()), reference(Gain()), x, gradients=True)
+        assert report.verdict == "bug" and "gradient of parameter gain" in report.summary
+
+
+def test_a_parameter_that_the_reference_only_reads_is_not_judged():
+    x, module = randn(8, 64, dtype=torch.float32), Gain()
+    assert check(module, lambda x: x * module.gain.detach(), x, gradients=True).ok
 
 
 def test_a_module_among_the_arguments_has_its_gradients_judged():

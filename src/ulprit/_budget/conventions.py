@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -52,10 +53,10 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
 def _scratch_label(key: object, count: int, keywords: Iterable[str], names: list[tuple[str, ...]]) -> str:
     places = {name: place for found in reversed(names) for place, name in enumerate(found[:count])}
     known: dict[str, int | str] = {**places, **{name: name for name in keywords}}
-    if type(key) is int and -count <= key < count:
-        return trees.label("argument", (key % count,))
+    if isinstance(key, numbers.Integral) and not isinstance(key, bool) and -count <= int(key) < count:
+        return trees.label("argument", (int(key) % count,))
     if not isinstance(key, str) or key not in known:
-        choices = [*map(repr, known), *([f"a position from 0 to {count - 1}"] * bool(count))]
+        choices = [*map(repr, known), *([f"a position below {count}"] * bool(count))]
         raise UsageError(f"overwrites names no argument: {key!r}. Write {' or '.join(choices) or 'nothing'}.")
     return trees.label("argument", (known[key],))
 
@@ -82,13 +83,13 @@ def resolve(
     resolution: object = None,
 ) -> Conventions:
     """Checks a user's options. `functions` name the arguments: the reference, then the kernel if known."""
-    number = isinstance(resolution, (int, float)) and not isinstance(resolution, bool)
+    number = isinstance(resolution, numbers.Real) and not isinstance(resolution, bool)
     if resolution is not None and not (number and 0 <= resolution < math.inf):  # type: ignore[operator]
         raise UsageError(f"resolution is a relative error from 0 up, such as 0.01, not {resolution!r}.")
     names = [_parameters(function) for function in functions]
     return Conventions(
         overwrites=tuple(_scratch_label(key, len(call[0]), call[1], names) for key in listed(overwrites)),
         check_dtype=require_flag("check_dtype", check_dtype),
-        resolution=resolution if isinstance(resolution, (int, float)) else None,
+        resolution=float(resolution) if isinstance(resolution, numbers.Real) else None,
         parameters=next(filter(None, names), ()),
     )

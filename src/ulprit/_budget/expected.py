@@ -99,6 +99,10 @@ def _describe(value: Any) -> str:
     return repr(value)[:60] if _is_transparent(value) else f"a {type(value).__name__}"
 
 
+def _of_parameter(path: trees.Path) -> bool:
+    return bool(path) and isinstance(path[0], trees.Name) and path[0].startswith(PARAMETER_GRADIENT)
+
+
 def _keys(paths: list[trees.Path]) -> set[str]:
     return {key for path in paths for key in path if isinstance(key, str)}
 
@@ -108,6 +112,8 @@ def pair_outputs(expected: list[Expected], output: Any) -> list[Any]:
     outputs = [item for item in expected if item.path is not None]
     given, wanted = dict(trees.leaves(output)), [item.path or () for item in outputs]
     required = [item.path or () for item in outputs if not item.of_parameter]
+    # A reference that is no module may name parameters that it does not use.
+    given = {path: value for path, value in given.items() if path in wanted or not _of_parameter(path)}
     if set(required) <= given.keys() <= set(wanted):
         return [given.get(path, NOT_GIVEN) for path in wanted]
     unopened = dict(trees.leaves(output, objects=False))

@@ -110,7 +110,7 @@ def _notes(oracle: Oracle, found: Sequence[Assessment]) -> list[str]:
         if one.level == Level.WORKING
     ]
     if left_out := [item.name for item in oracle.numeric if all(one.expected is not item for one in found)]:
-        notes.append(f"Not judged, since the kernel has no such parameter: {text.listed(left_out, 8)}.")
+        notes.append(f"Not judged, since the kernel trains no such parameter: {text.listed(left_out, 8)}.")
     if estimated := oracle.basis.estimated_ops:
         notes.append(f"The budget of {', '.join(estimated)} is an estimate: it has no rule of its own.")
     return notes

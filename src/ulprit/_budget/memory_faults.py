@@ -84,8 +84,8 @@ def _holds_poison(found: Assessment) -> Mask:
 
 def _wrong(found: Assessment) -> Mask:
     """For each stored element, of which a packed one holds two values."""
-    outside: Mask = (found.allowance.detail(found.got)[0] > 1).reshape(found.got.bits.size, -1).any(1)
-    return outside
+    outside = (found.allowance.detail(found.got)[0] > 1).reshape(found.got.bits.size, -1)
+    return np.asarray(outside.any(1))
 
 
 def _counted(found: Assessment, mask: Mask) -> str:

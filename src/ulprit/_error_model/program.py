@@ -6,6 +6,7 @@ import math
 import pickle
 import random
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -150,7 +151,9 @@ class Program:
             missing = (
                 getattr(error, "name", None) if isinstance(getattr(error, "obj", None), Tensor) else None
             )
-            if not (foreign or hasattr(np.ndarray, missing or "")):
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            in_library = frame.f_globals.get("__name__", "").partition(".")[0] in ("numpy", "jax")
+            if not (foreign or in_library or hasattr(np.ndarray, missing or "")):
                 raise
             raise UsageError(
                 f"The reference raises {error!r}. References are PyTorch code, and get PyTorch tensors also "

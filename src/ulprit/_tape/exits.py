@@ -11,6 +11,7 @@ from ulprit._aten import settings
 from ulprit._aten.schemas import Schema, each
 from ulprit._tape.nodes import UnfollowableError, is_real
 
+_LEAVES = "leaves PyTorch through .{}(), where its rounding cannot be seen: references are PyTorch code"
 _RAW = frozenset({"numpy", "__array__", "data_ptr", "__dlpack__"})
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _BUILDERS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
@@ -47,7 +48,7 @@ class Exits(TorchFunctionMode):
             return _built(func(*args, **kwargs), list(each((Tensor, int, float, complex), args[-1])))
         if args and isinstance(args[0], Tensor) and self._observer.obstacle is None:
             if name in _RAW and is_real(args[0].dtype):
-                self._observer.give_up(f"leaves PyTorch through .{name}(), where its rounding cannot be seen")
+                self._observer.give_up(_LEAVES.format(name))
             elif name in _RAW or name == "tolist":
                 with _disable_current_modes():
                     values = self._observer.hand_over(args[0], name)
@@ -67,7 +68,7 @@ class NumpyWatch:
 
     def see(self, op: Schema, tensors: list[Tensor]) -> None:
         if not all(storage.resizable() for storage in self._detached):
-            raise UnfollowableError("leaves PyTorch through .numpy(), where its rounding cannot be seen")
+            raise UnfollowableError(_LEAVES.format("numpy"))
         if not op.overload.is_view:
             self._detached = []
         elif op.rule.detaches and tensors[0].layout is torch.strided and is_real(tensors[0].dtype):

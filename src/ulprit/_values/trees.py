@@ -106,8 +106,34 @@ def _tensor_parts(tensor: Any) -> Container:
     return Container(Form.RECORD, {name: getattr(tensor, name) for name in names}, rebuild)
 
 
+def _with_attributes(container: Container, value: Any) -> Container:
+    """Adds the arrays that are set on a container beside its items."""
+    own = getattr(value, "__dict__", {})
+    held = set(map(id, container.items.values())) if own else set()
+    extra = {k: v for k, v in own.items() if arrays.is_array(v) and id(v) not in held}
+    if not extra or extra.keys() & container.items.keys():
+        return container
+
+    def rebuild(items: dict[Any, Any]) -> Any:
+        made = container.rebuild({key: items[key] for key in container.items})
+        return _filled(made, {key: items[key] for key in extra})
+
+    return Container(container.form, container.items | extra, rebuild)
+
+
 def opened(value: Any, objects: bool = True) -> Container | None:
     """None for a leaf. Without `objects`, only tuples, lists, mappings and dataclasses are opened."""
+    container = _opened(value, objects)
+    if (
+        container is not None
+        and objects
+        and (isinstance(value, (tuple, list, dict)) or dataclasses.is_dataclass(value))
+    ):
+        return _with_attributes(container, value)
+    return container
+
+
+def _opened(value: Any, objects: bool) -> Container | None:
     if isinstance(value, arrays.Array):
         return None
     if isinstance(value, (tuple, list)):
