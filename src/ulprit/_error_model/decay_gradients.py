@@ -63,7 +63,7 @@ class DecayGradients:
         name, line, steps = self._gradients.get(node.index, ("", None, 0))
         if not steps or name not in arguments:
             return None
-        squares = arguments[name].abs().square().nan_to_num(0, 0)
+        squares: Tensor = arguments[name].abs().square().nan_to_num(0, 0)
         if steps > 1:
             axes = [axis for axis, size in enumerate(squares.shape) if size == steps] or None
             squares = squares.mean(axes, keepdim=True).expand(squares.shape) * steps
