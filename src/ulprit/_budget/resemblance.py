@@ -126,7 +126,7 @@ class WorkingBudget:
             return Objection(Flaw.NOT_FINITE, "some values are not finite", math.inf)
         own = measured(self.allowance, got)
         if own.measure.outside:
-            text = f"the worst is {own.measure.worst:.2g} times what that allows"
+            text = f"the worst is {own.measure.worst:.2g} times what such rounding allows"
             return Objection(Flaw.LARGE, text, own.measure.worst)
         at = sampled(len(truth))
         part, values_at = first.allowance.part(at), values[at]
@@ -142,7 +142,7 @@ class WorkingBudget:
 
     def _too_large(self, errors: Floats, unit: Floats) -> Objection | None:
         rms = math.sqrt(np.square(in_units(errors, unit)).sum() / max(np.isfinite(unit).sum(), 1))
-        text = f"they are {rms:.2g} times as large as that makes them, and the limit is {self.rms:.2g}"
+        text = f"they are {rms:.2g} times as large as such rounding gives, and the limit is {self.rms:.2g}"
         return Objection(Flaw.LARGE, text, rms / self.rms) if rms > self.rms else None
 
     def _patterned(self, errors: Floats, unit: Floats, part: Allowance) -> Objection | None:
