@@ -76,6 +76,8 @@ class Allowance:
     calibrated: Limits | None = None
     shared: float = 0.0
     """Before calibration: about how far the mean error of an honest kernel strays, in standard errors."""
+    typical: float = 1.0
+    """The size of honest errors, in standard errors. It is less where `sigma` counts flips many times."""
 
     @property
     def discrete(self) -> bool:
@@ -168,7 +170,9 @@ class Allowance:
     def limits(self, counted: int) -> Limits:
         """Before calibration, those for independent errors, which are no wider than the true ones."""
         chance = 1 / math.sqrt(max(counted, 1))
-        return self.calibrated or Limits(RMS + 2 * chance, BIAS + 3 * chance)
+        return self.calibrated or Limits(
+            self.typical * (RMS + 2 * chance), self.typical * (BIAS + 3 * chance)
+        )
 
     def admits(self, measure: Measure) -> bool:
         limits = self.limits(measure.counted)

@@ -10,7 +10,7 @@ from ulprit._budget.allowance import Allowance
 from ulprit._budget.doubts import Doubt
 from ulprit._budget.expected import Expected
 from ulprit._budget.resemblance import WorkingBudget, noise_share
-from ulprit._budget.stages import AllowanceStages, Stages
+from ulprit._budget.stages import AllowanceStages, Measured, Stages
 from ulprit._contract import Contract
 from ulprit._results.verdict import Level, Verdict
 from ulprit._values.arrays import Array
@@ -91,3 +91,6 @@ class Basis(Protocol):
 
     def readings(self, gots: list[Array]) -> Iterator[Decided]:
         """Those that fit these outputs, the best first. None where the budget mixes all outcomes."""
+
+    def has_narrowed_scale(self, index: int, first: Measured, got: Array, exact: list[int]) -> bool:
+        """Whether these codes are those of a narrower scale than the one among the `exact` outputs."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from ulprit._budget import blindness, estimate, joint, working_estimate
+from ulprit._budget import blindness, estimate, joint, returned_scales, working_estimate
 from ulprit._budget.allowance import Allowance, as_bits
 from ulprit._budget.basis import Bluntness, Decided, Mask, OwnRun
 from ulprit._budget.conventions import Conventions
@@ -11,7 +11,7 @@ from ulprit._budget.doubts import Doubt
 from ulprit._budget.expected import Expected
 from ulprit._budget.oracle import Oracle
 from ulprit._budget.resemblance import WorkingBudget
-from ulprit._budget.stages import AllowanceStages, Stages
+from ulprit._budget.stages import AllowanceStages, Measured, Stages
 from ulprit._error_model.choices import Choices
 from ulprit._error_model.program import Program, as_written
 from ulprit._errors import UnfollowableError
@@ -31,6 +31,12 @@ class DerivedBasis:
 
     def readings(self, gots: list[Array]) -> Iterator[Decided]:
         return iter(())
+
+    def has_narrowed_scale(self, index: int, first: Measured, got: Array, exact: list[int]) -> bool:
+        working = working_estimate.working_format(self.program)
+        return working is not None and returned_scales.narrowed_in_use(
+            self.program, working, index, first.allowance, got, exact
+        )
 
     @property
     def _owns(self) -> list[Array]:

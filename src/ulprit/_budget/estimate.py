@@ -22,6 +22,9 @@ from ulprit.formats import Format
 _FEW, _FEW_IF_LARGE, _MORE, _ALL = 8, 4, 16, 48
 _LARGE = 1 << 20
 _SAMPLE = 2039
+# Runs that flip codes no more often than a kernel does give the size of honest errors. Above this share of
+# the standard error, that is within the scatter of so few.
+_PLAIN, _NO_SMALLER = 4, 0.8
 
 
 def flat(value: Tensor, format: Format) -> Floats:
@@ -92,9 +95,27 @@ def _calibrate(allowance: Allowance, honest: list[Measure]) -> Allowance:
     best = allowance.measure(as_bits(allowance.nearest(allowance.truth)))
     floor = allowance.limits(best.counted)
     sizes = [measure.rms for measure in honest]
-    rms = RMS * max(1, statistics.fmean(sizes), best.rms) + DEVIATIONS * statistics.pstdev(sizes)
-    bias = BIAS + abs(best.bias) + DEVIATIONS * math.sqrt(statistics.fmean(m.bias**2 for m in honest))
+    rms = RMS * max(allowance.typical, statistics.fmean(sizes), best.rms) + DEVIATIONS * statistics.pstdev(
+        sizes
+    )
+    bias = (
+        BIAS * allowance.typical
+        + abs(best.bias)
+        + DEVIATIONS * math.sqrt(statistics.fmean(m.bias**2 for m in honest))
+    )
     return dataclasses.replace(allowance, calibrated=Limits(max(rms, floor.rms), max(bias, floor.bias)))
+
+
+def _with_typical(allowance: Allowance, plain: list[Floats]) -> Allowance:
+    if allowance.discrete or not plain:
+        return allowance
+    rng = random.Random(0)
+    honest = [allowance.measure(as_bits(rounded_at_random(allowance, run, rng))) for run in plain]
+    size = statistics.fmean(measure.rms for measure in honest)
+    shared = math.sqrt(statistics.fmean(measure.bias**2 for measure in honest))
+    return (
+        dataclasses.replace(allowance, typical=size, shared=shared) if 0 < size < _NO_SMALLER else allowance
+    )
 
 
 def spreads_of(program: Program) -> list[RunningSpread]:
@@ -116,21 +137,33 @@ def stages(program: Program) -> Iterator[list[Allowance]]:
             spread.add(values_of_run)
         return runs
 
+    def plain_run(number: int) -> list[Floats]:
+        values = simulation.noisy(number, stretched=False)
+        return [flat(value, spread.format) for value, spread in zip(values, spreads, strict=True)]
+
+    # Each element needs the rare flips, and the statistics need them as rare as they are.
+    plain = [plain_run(_ALL + number) for number in range(_PLAIN * simulation.multiplies_codes)]
+
+    def estimates(runs: int) -> list[Allowance]:
+        return [
+            _with_typical(spread.allowance(runs, pool=runs < _MORE), [row[i] for row in plain])
+            for i, spread in enumerate(spreads)
+        ]
+
     done = 0
     for goal in (_FEW_IF_LARGE if program.work > _LARGE else _FEW, _MORE):
         for number in range(done, 0 if simulation.exact else goal):
             run(number)
-        done = goal
-        allowances = [spread.allowance(done, pool=done < _MORE) for spread in spreads]
+        done, allowances = goal, estimates(goal)
         yield allowances
-    rng = random.Random(0)
-    honest = [
-        [
-            a.measure(as_bits(rounded_at_random(a, values, rng)))
-            for a, values in zip(allowances, run(number), strict=True)
-        ]
-        for number in range(done, _ALL)
-    ]
-    yield [
-        _calibrate(s.allowance(_ALL, pool=False), [row[i] for row in honest]) for i, s in enumerate(spreads)
-    ]
+    rng, honest = random.Random(0), []
+    for number in range(done, _ALL):
+        stretched = run(number)
+        as_rare = plain_run(number) if any(a.typical < 1 for a in allowances) else stretched
+        honest.append(
+            [
+                a.measure(as_bits(rounded_at_random(a, rare if a.typical < 1 else values, rng)))
+                for a, values, rare in zip(allowances, stretched, as_rare, strict=True)
+            ]
+        )
+    yield [_calibrate(a, [row[i] for row in honest]) for i, a in enumerate(estimates(_ALL))]

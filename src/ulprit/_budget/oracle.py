@@ -20,6 +20,9 @@ from ulprit._values.arrays import Array
 _CERTAIN = 3.0
 # An outcome of chance p that none of 48 runs meets holds for p (1 - p)^48 of the elements: under 1 in 128.
 _UNMET = 1 / 16
+_ANOTHER_SCALE = Objection(
+    Flaw.BIASED, "the codes are made with a scale that is rounded to it, but another scale is returned"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +103,8 @@ class Oracle:
 
     def _assess_all(self, gots: list[Array]) -> list[Assessment]:
         found = self.basis.as_written.settle(gots)
-        return [self._assess(index, *pair) for index, pair in enumerate(zip(gots, found, strict=True))]
+        exact = [index for index, first in enumerate(found) if first.admitted]
+        return [self._assess(index, *pair, exact) for index, pair in enumerate(zip(gots, found, strict=True))]
 
     def _fits_elsewhere(self, found: list[Assessment], reading: Decided) -> bool:
         """Whether only the elements that the reading leaves unsettled make it a bug."""
@@ -115,7 +119,7 @@ class Oracle:
         ]
         return not any(one.verdict == Verdict.BUG for one in self._assess_all(rest))
 
-    def _assess(self, index: int, got: Array, first: Measured) -> Assessment:
+    def _assess(self, index: int, got: Array, first: Measured, exact: list[int]) -> Assessment:
         outside = Assessment(
             index=index,
             expected=self.numeric[index],
@@ -131,6 +135,9 @@ class Oracle:
             return self._passed(replace(outside, level=Level.AS_WRITTEN), self.basis.blind_spots[index])
         self.basis.require_visible_work()
         second = self._at_working_precision(outside, first)
+        codes = first.allowance.format.bits <= 8
+        if second.level is not None and codes and self.basis.has_narrowed_scale(index, first, got, exact):
+            second = replace(outside, working_dtype=second.working_dtype, objection=_ANOTHER_SCALE)
         if second.level is not None or second.doubt is not None:
             return second
         return replace(second, doubt=self._excuse(index, got, first))

@@ -135,7 +135,7 @@ class WorkingBudget:
             errors = np.where(np.isfinite(unit), np.nan_to_num(values_at - part.truth, posinf=0, neginf=0), 0)
             return (
                 self._too_large(errors, unit)
-                or self._patterned(errors, unit, part)
+                or self._patterned(errors, unit, part, first.allowance.typical)
                 or self._smooth(errors, values_at, part)
                 or self._confined(values, first, errors, unit, part)
             )
@@ -145,8 +145,8 @@ class WorkingBudget:
         text = f"they are {rms:.2g} times as large as such rounding gives, and the limit is {self.rms:.2g}"
         return Objection(Flaw.LARGE, text, rms / self.rms) if rms > self.rms else None
 
-    def _patterned(self, errors: Floats, unit: Floats, part: Allowance) -> Objection | None:
-        units, first = in_units(errors, unit), in_units(whole_error(part), unit)
+    def _patterned(self, errors: Floats, unit: Floats, part: Allowance, typical: float) -> Objection | None:
+        units, first = in_units(errors, unit), in_units(whole_error(part) * typical, unit)
         best = in_units(np.nan_to_num(part.nearest(part.truth) - part.truth, posinf=0, neginf=0), unit)
         weights = np.abs(self.patterns @ units)
         allowed = self.drift + np.maximum(

@@ -16,7 +16,7 @@ from ulprit._budget.doubts import Doubt, DoubtKind
 from ulprit._budget.expected import Expected
 from ulprit._budget.oracle import Oracle
 from ulprit._budget.resemblance import WorkingBudget, sampled
-from ulprit._budget.stages import AllowanceStages, Stages
+from ulprit._budget.stages import AllowanceStages, Measured, Stages
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
 from ulprit._results.verdict import Verdict
@@ -50,6 +50,9 @@ class StoredBasis:
     def readings(self, gots: list[Array]) -> Iterator[Decided]:
         """They take replays of the reference, so a stored budget mixes the outcomes of its decisions."""
         return iter(())
+
+    def has_narrowed_scale(self, index: int, first: Measured, got: Array, exact: list[int]) -> bool:
+        return False
 
 
 def export(oracle: Oracle) -> tuple[Arrays, dict[str, Any]]:

@@ -94,7 +94,7 @@ def _is_step(node: Node) -> bool:
     return node.rule.staircase is not None and node.rule.staircase(node.arguments)
 
 
-def _distinct(ref: Ref) -> int:
+def distinct_elements(ref: Ref) -> int:
     """How many elements it has, without those that `expand` repeats."""
     return math.prod(n for n, step in zip(ref.shape, ref.stride, strict=True) if step)
 
@@ -112,7 +112,7 @@ def scales(nodes: list[Node]) -> list[Node]:
         if most > size > 0 and _is_step(node):
             found.append(node)
         for ref in node.inputs:
-            if node.kind is Kind.BITS or _distinct(ref) <= size:
+            if node.kind is Kind.BITS or distinct_elements(ref) <= size:
                 reach[ref.slot] = max(reach.get(ref.slot, 0), most)
     return found[::-1]
 

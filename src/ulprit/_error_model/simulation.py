@@ -142,6 +142,18 @@ class Simulation:
             for f in self.survey.facts.values()
         )
 
+    @property
+    def multiplies_codes(self) -> bool:
+        """Whether a matrix product comes after codes that may flip, and so adds up many flips."""
+        choices, flips = self.survey.choices, False
+        for facts in self.survey.facts.values():
+            node = facts.node
+            if flips and node.rule.product:
+                return True
+            if facts.anchors and facts.held is None and not choices.leaves_out(node):
+                flips |= choices.settles(node) or (node.kind is Kind.JUMP and bool(node.rule.staircase))
+        return False
+
     def noisy(
         self, run: int, stretched: bool = True, deviations: dict[Key, Tensor] | None = None
     ) -> list[Tensor]:
