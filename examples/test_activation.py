@@ -1,13 +1,11 @@
 """The gated activation of a SwiGLU layer."""
 
-import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 
 import ulprit
-
-triton = pytest.importorskip("triton")
-tl = triton.language
 
 
 @ulprit.register_op

@@ -2,20 +2,18 @@
 
 import math
 
-import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 
 import ulprit
-
-triton = pytest.importorskip("triton")
-tl = triton.language
 
 
 @ulprit.register_op(sizes=[{"num_tokens": 64}, {"num_tokens": 101, "head_size": 80}, {"num_tokens": 1}])
 def attention(query, key, value):
     scores = query.float() @ key.float().mT / math.sqrt(query.shape[-1])
-    future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+    future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).triu(1)
     return (scores.masked_fill(future, -math.inf).softmax(-1) @ value.float()).to(query.dtype)
 
 

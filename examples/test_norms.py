@@ -1,13 +1,11 @@
 """RMSNorm, and RMSNorm fused with the residual add."""
 
-import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 
 import ulprit
-
-triton = pytest.importorskip("triton")
-tl = triton.language
 
 
 @ulprit.register_op

@@ -1,12 +1,10 @@
 """Quantisers with their scales. Providers round differently on the way, so ties and scales move a step."""
 
-import pytest
 import torch
+import triton
+import triton.language as tl
 
 import ulprit
-
-triton = pytest.importorskip("triton")
-tl = triton.language
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX, FP4_MAX, FP4_BLOCK = 448.0, 6.0, 16
@@ -40,7 +38,8 @@ def scale_kernel(out, scales, x, n, smallest, largest, BLOCK: tl.constexpr):
 
 @per_token_fp8_quant.register_impl("triton", supports_args=lambda x: x.is_contiguous())
 def per_token_fp8_quant_triton(x):
-    scaled, scales, (rows, n) = torch.empty(x.shape), torch.empty(len(x), 1), x.shape
+    rows, n = x.shape
+    scaled, scales = torch.empty(rows, n, device=x.device), torch.empty(rows, 1, device=x.device)
     scale_kernel[(rows,)](scaled, scales, x, n, SMALLEST_PEAK, FP8_MAX, triton.next_power_of_2(n))
     # The interpreter's own cast to fp8 loses the carry when it rounds up to a power of two.
     return scaled.to(FP8), scales
@@ -76,11 +75,9 @@ def block_fp4_quant_reciprocal(x, calibrated_peak):
     return to_fp4_grid(blocks * (inverse / scale.float())).flatten(-2).to(x.dtype), scale.squeeze(-1)
 
 
-@pytest.mark.parametrize(
-    "provider", [per_token_fp8_quant_triton, block_fp4_quant_reciprocal], ids=["fp8", "fp4"]
-)
-def test_these_providers_do_move_codes_and_scales(provider):
-    torch.manual_seed(0)
-    args = provider.op.generate_inputs(dtype=torch.bfloat16)
-    for ours, native in zip(provider(*args), provider.op(*args), strict=True):
-        assert not torch.equal(ours.float(), native.float())
+def test_the_interpreted_providers_do_move_codes_and_scales():
+    for provider in (per_token_fp8_quant_triton, block_fp4_quant_reciprocal):
+        torch.manual_seed(0)
+        args = provider.op.generate_inputs(dtype=torch.bfloat16)
+        for ours, native in zip(provider(*args), provider.op(*args), strict=True):
+            assert not torch.equal(ours.float(), native.float())

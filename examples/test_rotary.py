@@ -1,12 +1,10 @@
 """Rotary position embedding, with the two halves of each head as the pairs."""
 
-import pytest
 import torch
+import triton
+import triton.language as tl
 
 import ulprit
-
-triton = pytest.importorskip("triton")
-tl = triton.language
 
 MAX_POSITION = 4096
 

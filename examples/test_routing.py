@@ -1,12 +1,10 @@
 """Mixture-of-experts routing. In 16 bits many logits tie, and a provider may pick any of the tied experts."""
 
-import pytest
 import torch
+import triton
+import triton.language as tl
 
 import ulprit
-
-triton = pytest.importorskip("triton")
-tl = triton.language
 
 TOP_K = 4
 
@@ -45,6 +43,7 @@ def kernel(weights, experts, logits, n, K: tl.constexpr, BLOCK: tl.constexpr):
 @topk_routing.register_impl("triton", supports_args=lambda logits: logits.is_contiguous())
 def topk_routing_triton(logits):
     tokens, n = logits.shape
-    weights, experts = torch.empty(tokens, TOP_K), torch.empty(tokens, TOP_K, dtype=torch.int64)
+    weights = logits.new_empty(tokens, TOP_K, dtype=torch.float32)
+    experts = logits.new_empty(tokens, TOP_K, dtype=torch.int64)
     kernel[(tokens,)](weights, experts, logits, n, TOP_K, triton.next_power_of_2(n))
     return weights, experts
