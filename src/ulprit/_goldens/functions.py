@@ -20,7 +20,7 @@ from ulprit._goldens.weights import Weights
 from ulprit._readers import model
 from ulprit._results import text
 from ulprit._results.report import CheckError, Report
-from ulprit._results.verdict import Verdict
+from ulprit._results.verdict import Level, Verdict
 from ulprit._values import arrays as _arrays
 from ulprit._values import trees
 from ulprit._values.arrays import Array
@@ -29,6 +29,8 @@ from ulprit._values.copies import Inputs
 
 _SUBJECT = "function"
 _OTHER_INPUTS = "The test's inputs differ from the stored ones, and the stored ones were used."
+_ONE_LEVEL = "It passes at working precision, but this golden is older than that level. Update it."
+_OTHER_MATHEMATICS = "It is within the budget of its reference as that is now, so the reference has changed."
 _NO_BUDGET = (
     "No golden was written. Give reference= in plain PyTorch, or pass the function's output as a bare array."
 )
@@ -111,6 +113,21 @@ class Function:
         call: Call = trees.transform(lambda value: others.get(id(value), value), self._call)
         return call
 
+    def _with_cause(self, failure: Report, call: Call, has_both_levels: bool) -> Report:
+        """The file gives the verdict. A cause takes experiments on the reference, as it is written now."""
+        try:
+            standard = Standard.of(self._reference, call, contract=self._contract, seed=self._seed)
+            now = standard.check(self._function, standard.oracle(call))
+        except Exception:
+            # The reference may need what only the machine that wrote the golden has.
+            return failure
+        if now.diagnoses:
+            return replace(failure, summary=now.summary, diagnoses=now.diagnoses)
+        if not now.ok:
+            return failure
+        note = _ONE_LEVEL if now.level == Level.WORKING and not has_both_levels else _OTHER_MATHEMATICS
+        return replace(failure, notes=(*failure.notes, note))
+
     def judge(self, path: Path) -> tuple[Report, bool]:
         stored = files.load(path, _SUBJECT, signature=dict, budget=dict)
         before = stored.metadata["signature"]
@@ -128,4 +145,6 @@ class Function:
         report = replace(report, notes=(*report.notes, _OTHER_INPUTS)) if other else report
         if weights is not None and not report.ok:
             report = weights.explaining(report, stored.metadata["weights"])
+        if report.verdict == Verdict.BUG and report.outputs:
+            report = self._with_cause(report, other or self._call, "working" in stored.metadata["budget"])
         return files.annotated(report, path, stored), other is not None
