@@ -53,6 +53,8 @@ class Decided(NamedTuple):
     """The first level whose errors can take them so."""
     unsettled: list[Mask]
     """For each output, the elements that a way which was not tried may explain."""
+    searched: bool = True
+    """False for one that was chosen before the outputs were known."""
 
 
 class Basis(Protocol):
@@ -94,3 +96,6 @@ class Basis(Protocol):
 
     def has_narrowed_scale(self, index: int, first: Measured, got: Array, exact: list[int]) -> bool:
         """Whether these codes are those of a narrower scale than the one among the `exact` outputs."""
+
+    def foreseen(self) -> Iterator[Decided]:
+        """The likeliest readings, for a file to hold in place of the search."""

@@ -38,6 +38,9 @@ class DerivedBasis:
             self.program, working, index, first.allowance, got, exact
         )
 
+    def foreseen(self) -> Iterator[Decided]:
+        return iter(())
+
     @property
     def _owns(self) -> list[Array]:
         return [arrays.as_array(r.value) for r in self.program.results if r.source is not None]
@@ -135,6 +138,16 @@ class _DecidingBasis(DerivedBasis):
                 if basis not in tried or any(mask.any() for mask in unsettled):
                     tried.append(basis)
                     yield Decided(basis, Level.WORKING if format else Level.AS_WRITTEN, unsettled)
+
+    def foreseen(self) -> Iterator[Decided]:
+        if not self._given:
+            return
+        found = list(self._decisions.foreseen(self._owns, working_estimate.working_format(self.program)))
+        tried: list[Choices] = []
+        for choices, contested in [(self._given[0].program.choices, found[0][1]), *found]:
+            if not any(joint.same(choices, other) for other in tried):
+                tried.append(choices)
+                yield Decided(self._basis(choices), Level.AS_WRITTEN, contested, searched=False)
 
 
 def derive(program: Program, conventions: Conventions | None = None) -> Oracle:

@@ -19,6 +19,8 @@ class DoubtKind(Enum):
     """The output overflows where a stable algorithm in the working dtype may overflow too."""
     TIES = auto()
     """The output is outside its budget only where ties allow more outcomes than were tried."""
+    UNFORESEEN = auto()
+    """The output needs decisions that a stored budget does not hold."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ UNSTABLE = Doubt(
     DoubtKind.UNSTABLE,
     "The reference, rounded just as its own dtypes allow, is as far off on these inputs: an intermediate "
     "overflows, underflows or cancels. Widen it there (.float()) to hold the kernel to the exact answer.",
+)
+UNFORESEEN = Doubt(
+    DoubtKind.UNFORESEEN,
+    "It differs only where a tie or a quantising step may go another way. A stored budget holds just the "
+    "likeliest ways: judge it with ulprit.budget(...), which searches them, or choose inputs without ties.",
 )
 TIES = Doubt(
     DoubtKind.TIES,

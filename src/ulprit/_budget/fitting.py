@@ -200,15 +200,33 @@ class Fitting:
     def _break_ties_by_index(self, lowest_first: bool) -> None:
         self._keep_if_better(self._attempt(self._best.choices, lambda _, picks: picks.by_index(lowest_first)))
 
-    def _search(self, at: Key) -> None:
-        if at not in self._best.ways:
-            return
+    def likely(self) -> list[Choices]:
+        """With no search: those of the reference's own run, the exact run, and a loop over indices."""
+        choices = self._best.choices
+        by_index = self._attempt(choices, lambda _, picks: picks.by_index(lowest_first=True))
+        return [choices, self._attempt(choices, {}).choices, by_index.choices]
+
+    def contested(self) -> list[Mask]:
+        """For each output, the elements that some other admitted choice would change."""
+        found = np.zeros(len(self._got), bool)
+        try:
+            for at in list(self._best.ways):
+                if (count := self._open_ways(at)).any():
+                    found |= self._owners(at, count > 0) != _NOBODY
+        except (_OutOfReplaysError, UnfollowableError):
+            found[:] = True
+        return [found[span] for span in self._spans]
+
+    def _open_ways(self, at: Key) -> Tensor:
+        """For each unit, how many other ways would show in the outputs."""
         wish = self._best.wishes[at]
         if wish.shape[1] > 1 and not self._changes(self._with(at, wish.roll(1, 1), forced=True)).any():
             self._any_order.add(at)
             self._best = self._attempt(self._best.choices, self._best.wishes)
-        count = self._best.ways[at].count(wish)
-        if not count.any():
+        return self._best.ways[at].count(wish)
+
+    def _search(self, at: Key) -> None:
+        if at not in self._best.ways or not (count := self._open_ways(at)).any():
             return
         owners = self._owners(at, count > 0)
         # Only where one of two ways must have been taken does a search that finds neither prove anything.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -89,6 +90,21 @@ class Decisions:
         if found[0].wide:
             # Behind enough noise, a kernel that quantises is nearer to the wide run than to any other.
             yield from self.fitting(gots, working, any_casts=False)
+
+    def foreseen(self, owns: list[Array], working: Format | None) -> Iterator[tuple[Choices, list[Mask]]]:
+        """The likeliest choices, for when no search can be made, with the elements that others may change."""
+        groups = self._groups_of_casts()
+        for wide in (frozenset[Key](), *groups[:1]):
+            given = replace(self._natural, wide=wide)
+            with np.errstate(all="ignore"):
+                fine, coarse = (
+                    Fitting(self._program, given, *self._tolerances_at(format), owns)
+                    for format in (None, working)
+                )
+                likely, masks = fine.likely(), zip(fine.contested(), coarse.contested(), strict=True)
+                # Of several casts a kernel may leave out any, which can change every element.
+                contested = [a | b | (len(groups) > 1) for a, b in masks]
+            yield from ((choices, contested) for choices in likely)
 
 
 def same(a: Choices, b: Choices) -> bool:

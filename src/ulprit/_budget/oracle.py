@@ -99,7 +99,8 @@ class Oracle:
         if failures and unsettled is None:
             return failures[0]
         found = self._assess_all(gots)
-        return found if unsettled is None else list(map(_excused_by_ties, found, unsettled))
+        found = found if unsettled is None else list(map(_excused_by_ties, found, unsettled))
+        return list(map(_without_search, found, failures[0])) if failures and not reading.searched else found
 
     def _assess_all(self, gots: list[Array]) -> list[Assessment]:
         found = self.basis.as_written.settle(gots)
@@ -208,3 +209,10 @@ def _excused_by_ties(found: Assessment, unsettled: Mask) -> Assessment:
     if found.verdict == Verdict.BUG and 0 < found.measure.outside <= max(_UNMET * unsettled.sum(), 1):
         return replace(found, doubt=doubts.TIES)
     return found
+
+
+def _without_search(mixed: Assessment, sharp: Assessment) -> Assessment:
+    """A budget that mixes the outcomes of decisions can convict, but its pass proves too little."""
+    if sharp.verdict != Verdict.BUG:
+        return sharp
+    return mixed if mixed.verdict == Verdict.BUG else replace(sharp, doubt=doubts.UNFORESEEN)

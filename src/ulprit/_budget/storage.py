@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from ulprit._budget.resemblance import WorkingBudget, sampled
 from ulprit._budget.stages import AllowanceStages, Measured, Stages
 from ulprit._contract import Contract
 from ulprit._errors import UsageError
-from ulprit._results.verdict import Verdict
+from ulprit._results.verdict import Level, Verdict
 from ulprit._values.arrays import Array, describe
 
 Arrays = dict[str, NDArray[Any]]
@@ -39,6 +39,7 @@ class StoredBasis:
     blind_spots: list[Doubt | None]
     estimated_ops: list[str]
     unstable: list[Mask | None]
+    decided: Sequence[Decided] = ()
     obstacle: str | None = None
 
     def unstable_elements(self, index: int, allowance: Allowance) -> Mask | None:
@@ -48,8 +49,11 @@ class StoredBasis:
         """That was asked before it was stored."""
 
     def readings(self, gots: list[Array]) -> Iterator[Decided]:
-        """They take replays of the reference, so a stored budget mixes the outcomes of its decisions."""
-        return iter(())
+        """A search for others would take replays of the reference."""
+        return self.foreseen()
+
+    def foreseen(self) -> Iterator[Decided]:
+        return iter(self.decided)
 
     def has_narrowed_scale(self, index: int, first: Measured, got: Array, exact: list[int]) -> bool:
         return False
@@ -69,7 +73,7 @@ def export(oracle: Oracle) -> tuple[Arrays, dict[str, Any]]:
     for i, budget in enumerate(working):
         arrays |= {f"working.{kind}.{i}": getattr(budget.allowance, kind) for kind in ("sigma", "other")}
         arrays |= {f"working.{kind}.{i}": getattr(budget, kind).reshape(-1) for kind in _WORKING_ARRAYS}
-    data = {
+    data: dict[str, Any] = {
         "working": [{name: getattr(budget, name) for name in _WORKING_FIELDS} for budget in working],
         "bluntness": list(basis.bluntness),
         "contract": dataclasses.asdict(basis.contract),
@@ -86,6 +90,11 @@ def export(oracle: Oracle) -> tuple[Arrays, dict[str, Any]]:
             for allowance, own, spot in zip(allowances, basis.own_runs, basis.blind_spots, strict=True)
         ],
     }
+    for n, reading in enumerate(basis.foreseen()):
+        inner, described = export(Oracle(reading.basis, oracle.conventions))
+        inner |= {f"unsettled.{i}": mask.astype(np.uint8) for i, mask in enumerate(reading.unsettled)}
+        arrays |= {f"reading.{n}.{name}": array for name, array in inner.items()}
+        data["readings"] = [*data.get("readings", ()), described]
     return {name: array for name, array in arrays.items() if array is not None}, data
 
 
@@ -133,6 +142,16 @@ def _working(arrays: Arrays, i: int, first: Allowance, fields: dict[str, Any]) -
     return WorkingBudget(allowance=allowance, **parts, **_with_tuples(fields))
 
 
+def _reading(arrays: Arrays, prefix: str, data: dict[str, Any]) -> Decided:
+    inner = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+    basis = restore(inner, data).basis
+    masks = [
+        inner[f"unsettled.{i}"].astype(bool).reshape(allowance.truth.shape)
+        for i, allowance in enumerate(basis.as_written.first)
+    ]
+    return Decided(basis, Level.AS_WRITTEN, masks, searched=False)
+
+
 def restore(arrays: Arrays, data: dict[str, Any]) -> Oracle:
     try:
         contract, outputs = Contract(**data["contract"]), data["outputs"]
@@ -152,6 +171,9 @@ def restore(arrays: Arrays, data: dict[str, Any]) -> Oracle:
                 OwnRun(Verdict(output["reference"][0]), int(output["reference"][1])) for output in outputs
             ],
             blind_spots=[output["blind"] and Doubt(DoubtKind.BLIND, output["blind"]) for output in outputs],
+            decided=[
+                _reading(arrays, f"reading.{n}.", one) for n, one in enumerate(data.get("readings", ()))
+            ],
             estimated_ops=list(data.get("estimated", ())),
             unstable=[
                 arrays[f"unstable.{i}"].astype(bool).reshape(a.truth.shape)
