@@ -33,7 +33,12 @@ def rms(x, eps=1e-6):
 
 
 def ragged(dtype):
-    return randn(dtype, 3, 4, 32), randn(dtype, 3, 80, 32), randn(dtype, 3, 80, 32), torch.tensor([45, 70, 19])
+    return (
+        randn(dtype, 3, 4, 32),
+        randn(dtype, 3, 80, 32),
+        randn(dtype, 3, 80, 32),
+        torch.tensor([45, 70, 19]),
+    )
 
 
 def ragged_ref(q, k, v, lengths):
@@ -62,7 +67,12 @@ def one_key_lost_between_partitions(q, k, v, lengths):
 
 
 def paged(dtype):
-    return randn(dtype, 3, 4, 32), randn(dtype, 12, 8, 32), randn(dtype, 12, 8, 32), torch.randperm(12).view(3, 4)
+    return (
+        randn(dtype, 3, 4, 32),
+        randn(dtype, 12, 8, 32),
+        randn(dtype, 12, 8, 32),
+        torch.randperm(12).view(3, 4),
+    )
 
 
 def paged_ref(q, keys, values, table):
@@ -423,6 +433,11 @@ def scale_from_the_first_block(x):
     return per_token_ref(x, x[:, :64].float().abs())
 
 
-@fault(lambda x, y: x * y, lambda dtype: (randn(dtype, 16, 64) * 200, randn(dtype, 16, 64) * 200), F32, "overflow")
+@fault(
+    lambda x, y: x * y,
+    lambda dtype: (randn(dtype, 16, 64) * 200, randn(dtype, 16, 64) * 200),
+    F32,
+    "overflow",
+)
 def product_saturates(x, y):
     return (x * y).clamp(-32768, 32767)

@@ -127,7 +127,7 @@ def _fix(step: Execution, output: Tensor, diagnosis: Diagnosis | None) -> str:
         fix = "keep the embedding table in float32, and narrow what is looked up."
     if diagnosis is None or diagnosis.contract is None:
         return fix
-    if diagnosis.contract == repr(Contract(tf32=True)):
+    if "tf32=True" in diagnosis.contract:
         flag = environment.precision_flag(output.device.type, step.rule.convolution)
         fix = f'switch TF32 off with torch.backends.{flag} = "ieee".'
     return f"{fix} If this is intended: contract=ulprit.{diagnosis.contract}"

@@ -27,6 +27,8 @@ _UNMISTAKABLE = 16.0
 _NEARLY, _MOST, _SPOILT, _BEHIND = 0.02, 0.9, 16.0, 1e4
 # Energies that agree to this many decimals are a tie, which goes to the hypothesis that came first.
 _DIGITS = 3
+# Any other fault gives NaN or infinity only by the way, so that to predict those shows nothing of it.
+_GIVE_NO_NUMBER = (Cause.OVERFLOW, Cause.UNDERFLOW, Cause.SPECIAL_VALUES, Cause.NARROW_ACCUMULATOR)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,6 @@ class Hypothesis:
     """Added to the energy in ranking: a hypothesis with free parameters must fit better to win."""
     of_rounding: bool = False
     """It predicts rounding errors, which cannot be matched by chance, so a part of them is evidence too."""
-    contract: str | None = None
 
     def diagnosis(self, outcome: str) -> Diagnosis:
         return Diagnosis(
@@ -49,7 +50,6 @@ class Hypothesis:
             evidence=f"{self.change} {outcome}.",
             fix=self.fix,
             location=self.location,
-            contract=self.contract,
         )
 
 
@@ -106,6 +106,8 @@ class Candidates:
     def enter(self, hypothesis: Hypothesis) -> None:
         failure, prediction = self._failure, hypothesis.prediction
         if prediction is None or np.array_equal(prediction, failure.unchanged, equal_nan=True):
+            return
+        if failure.without_numbers and hypothesis.cause not in _GIVE_NO_NUMBER:
             return
         before = failure.baseline
         fit = failure.fit(prediction, moves=not hypothesis.of_rounding)

@@ -35,13 +35,11 @@ class Push(NamedTuple):
         return bool(self.ignored.sum() >= _MOST * max(self.matters.sum(), 1))
 
     def where(self, failure: FailedOutput) -> str:
-        return f"index {self.place} on axis {self.axis} of {failure.named(self.name)}"
+        return failure.slice_of(self.name, self.axis, self.place)
 
 
 class Dependencies(NamedTuple):
     ignored: Push | None = None
-    whole_axis: bool = False
-    """Whether the other slices on the axis of `ignored` are ignored too."""
     leak: Push | None = None
 
 
@@ -93,7 +91,5 @@ def dependencies(failure: FailedOutput) -> Dependencies:
             push = _push(failure, name, axis, place)
             leak = leak or (push if push.leaked.any() else None)
             if push.mostly_ignored or _in_whole_rows(failure, push):
-                length = arrays[name].shape[axis]
-                controls = (_push(failure, name, axis, i) for i in {0, length // 3, length // 2} - {place})
-                return Dependencies(push, length > _ROW and all(c.mostly_ignored for c in controls), leak)
+                return Dependencies(push, leak)
     return Dependencies(leak=leak)

@@ -6,15 +6,16 @@ import functools
 import importlib
 import itertools
 import pkgutil
+from collections.abc import Iterable
 
 import numpy as np
 
 from ulprit._budget.derivation import program_of
 from ulprit._budget.judging import Judgement, place
 from ulprit._budget.oracle import Oracle
-from ulprit._diagnosis import causes, slips
+from ulprit._diagnosis import causes, observations, options, parts, slips
 from ulprit._diagnosis.candidates import Candidates, Hypothesis
-from ulprit._diagnosis.effort import Effort, ExhaustedError, work_of
+from ulprit._diagnosis.effort import Effort, ExhaustedError
 from ulprit._diagnosis.failure import FailedOutput, Kernel
 from ulprit._diagnosis.ranking import Experiment, Rank
 from ulprit._errors import UnfollowableError
@@ -25,6 +26,8 @@ from ulprit._runtime import terminal
 _UNREPEATABLE = (
     "The kernel gives other values on a second call: look for a race, atomics or unwritten memory."
 )
+# One fault may be plain in one output and blurred in another, as in the three gradients of attention.
+_OUTPUTS = 3
 
 
 @functools.cache
@@ -41,7 +44,7 @@ def experiments() -> list[Experiment]:
 
 def _run(experiment: Experiment, failure: FailedOutput, candidates: Candidates) -> Diagnosis | None:
     failure.effort.begin_experiment()
-    with contextlib.suppress(ExhaustedError):
+    with contextlib.suppress(ExhaustedError, UnfollowableError):
         for found in experiment.run(failure):
             if not isinstance(found, Hypothesis):
                 return found
@@ -49,20 +52,31 @@ def _run(experiment: Experiment, failure: FailedOutput, candidates: Candidates) 
     return None
 
 
-def _causes(failure: FailedOutput) -> list[Diagnosis]:
-    candidates = Candidates(failure)
-    for rank, alike in itertools.groupby(experiments(), lambda experiment: experiment.rank):
-        if candidates.settled or (rank.needs_kernel and (candidates.winners or failure.kernel is None)):
-            break
-        if rank == Rank.STRIDES:
-            failure.effort.renew()
+def _search(failure: FailedOutput, candidates: Candidates, infers: bool) -> list[Diagnosis]:
+    """Runs the experiments that predict, or those that infer."""
+    chosen = (experiment for experiment in experiments() if experiment.rank.infers == infers)
+    for rank, alike in itertools.groupby(chosen, lambda experiment: experiment.rank):
         # A part of the errors that is predicted says more than their size does.
-        if rank >= Rank.LEAK and candidates.partial:
+        decided = (infers and candidates.winners) or (rank >= Rank.ORDER and candidates.partial)
+        if candidates.settled or decided:
             break
-        for experiment in alike:
+        for experiment in alike if failure.kernel is not None or not rank.needs_kernel else ():
             if shown := _run(experiment, failure, candidates):
                 return [shown]
-    return candidates.winners or [*filter(None, [candidates.partial])]
+    return candidates.winners
+
+
+def _causes(failures: Iterable[FailedOutput]) -> tuple[FailedOutput, list[Diagnosis]]:
+    tried = []
+    for failure in failures:
+        tried.append((failure, Candidates(failure)))
+        if found := _search(*tried[-1], infers=False):
+            return failure, found
+        if failure.effort.used_up:
+            break
+    failure, candidates = next((pair for pair in tried if pair[1].partial), tried[0])
+    failure.effort.renew()
+    return failure, _search(failure, candidates, infers=True) or [*filter(None, [candidates.partial])]
 
 
 def diagnosed(kernel: Kernel | None, oracle: Oracle, judgement: Judgement) -> Report:
@@ -70,17 +84,21 @@ def diagnosed(kernel: Kernel | None, oracle: Oracle, judgement: Judgement) -> Re
 
     Without a kernel, only replays of the reference are held against the output at hand.
     """
-    report, program = judgement.report, program_of(oracle)
-    if not judgement.wrong_numbers or report.diagnoses or program is None:
+    report, wrong = judgement.report, judgement.wrong_numbers
+    if not wrong or report.diagnoses or program_of(oracle) is None:
         return report
     with np.errstate(all="ignore"), terminal.progress("Looking for the cause", 1) as advance:
-        effort = Effort(sum(map(work_of, program.nodes)), advance)
-        failure = FailedOutput(kernel, oracle, judgement.wrong_numbers[0], judgement.assessments, effort)
-        notes = [] if failure.repeatable else [_UNREPEATABLE]
-        try:
-            found = _causes(failure)
-        except UnfollowableError:
-            found = []
+        effort, assessments = Effort(advance), judgement.assessments
+        failures = (parts.failure_of(kernel, oracle, one, assessments, effort) for one in wrong[:_OUTPUTS])
+        first = next(failures)
+        notes = [] if first.repeatable else [_UNREPEATABLE]
+        failure, found = _causes(itertools.chain([first], failures))
+        contract = options.narrowest(failure, found[0].cause if found else None, oracle, assessments)
+        if not found:
+            notes += observations.of(failure, contract)
+        elif contract is not None:
+            found[0] = dataclasses.replace(found[0], contract=options.as_source(contract))
+        notes += failure.scope.notes
     return with_causes(dataclasses.replace(report, notes=(*report.notes, *notes)), found)
 
 

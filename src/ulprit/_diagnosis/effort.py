@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from ulprit._aten.ops import Kind
+from ulprit._error_model.program import Program
 from ulprit._tape.nodes import Node
 
 # The unit is one float64 element of a pointwise op, about 2 ns. One node's bookkeeping costs this many.
@@ -25,15 +26,29 @@ class ExhaustedError(Exception):
 def work_of(node: Node) -> int:
     size = sum(math.prod(ref.shape) for ref in node.outputs)
     terms = node.inputs[0].shape[-1] if node.kind is Kind.MATMUL else 0
-    read = math.prod(node.inputs[0].shape) if node.rule.reduces else 0
+    read = sum(math.prod(ref.shape) for ref in node.inputs) if node.rule.reduces or terms else 0
     return NODE_WORK + size + read + size * terms // _PRODUCT_SPEED
 
 
+def work_of_replay(program: Program) -> int:
+    return sum(map(work_of, program.nodes))
+
+
 class Effort:
-    def __init__(self, replay: int, advance: Callable[[float], None] = lambda _: None) -> None:
-        """`replay` is the work of one whole replay. `advance` is told each share that is spent."""
-        self._whole, self._advance = max(_WHOLE, _LEAST_REPLAYS * replay), advance
-        self._left = self._share = float(self._whole)
+    def __init__(self, advance: Callable[[float], None] = lambda _: None) -> None:
+        """`advance` is told each share that is spent."""
+        self._whole, self._advance = _WHOLE, advance
+        self._left = self._share = float(_WHOLE)
+
+    def allow_for(self, replay: int) -> None:
+        """`replay` is the work of one whole replay."""
+        more = max(_LEAST_REPLAYS * replay - self._whole, 0)
+        self._whole, self._left = self._whole + more, self._left + more
+        self.begin_experiment()
+
+    @property
+    def used_up(self) -> bool:
+        return self._left <= 0
 
     def renew(self) -> None:
         self._left = self._whole

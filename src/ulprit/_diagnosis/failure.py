@@ -14,19 +14,20 @@ from ulprit._aten.ops import Kind
 from ulprit._budget.allowance import Floats, as_bits
 from ulprit._budget.derivation import derive, program_of
 from ulprit._budget.estimate import flat
-from ulprit._budget.expected import pair_outputs
+from ulprit._budget.expected import Expected, pair_outputs
 from ulprit._budget.oracle import Assessment, Oracle
 from ulprit._budget.running import call_kernel, run_kernel
-from ulprit._diagnosis.effort import Effort, work_of
+from ulprit._diagnosis.effort import Effort, work_of_replay
 from ulprit._diagnosis.replays import Compute, Replays
 from ulprit._results.verdict import Verdict
 from ulprit._tape.machine import ShapeChangedError, widen
 from ulprit._tape.nodes import Node, Slot, UnfollowableError
-from ulprit._values import arrays, editing
+from ulprit._values import arrays, editing, trees
 from ulprit._values.calls import Call, arrays_of
 from ulprit._values.copies import Inputs
 
 Mask = NDArray[np.bool_]
+Indices = NDArray[np.intp]
 Kernel = Callable[..., Any]
 _Found = TypeVar("_Found")
 # What these cost in replays: recording the reference, and a check with its noisy runs.
@@ -45,6 +46,42 @@ class Fit(NamedTuple):
     outside: int
 
 
+class Scope(NamedTuple):
+    """How a failure lies in the caller's check, of which it may be a part."""
+
+    name: str
+    call: Call
+    kernel_within: Callable[[Call], Kernel | None]
+    """The failure's kernel, if the rest of the arguments is taken from this whole call."""
+    work: int
+    """Of one replay of the whole, which is what a run of the kernel is taken to cost."""
+    output: dict[int, Indices]
+    """For each axis that is cut, the indices that are kept."""
+    arguments: dict[str, dict[int, Indices]]
+    notes: list[str]
+
+
+def output_of(oracle: Oracle, item: Expected, output: Any, call: Call) -> Any:
+    """One output, or one changed argument, from all that a call left behind."""
+    expected = oracle.basis.expected
+    values = dict(zip([e.name for e in expected], pair_outputs(expected, output), strict=False))
+    return (values | arrays_of(call))[item.name]
+
+
+def passes_under(oracle: Oracle, assessments: Sequence[Assessment], **change: Any) -> bool:
+    """Whether these outputs all pass under a changed contract."""
+    program = program_of(oracle)
+    assert program is not None
+    given = {one.index: one.got for one in assessments}
+    try:
+        wider = derive(program.on(program.inputs.call, **change), oracle.conventions)
+        found = wider.assess([given.get(i) or wider.truth(i) for i in range(len(wider.numeric))])
+    except UnfollowableError:
+        return False
+    wrong = (one.index for one in assessments if one.verdict == Verdict.BUG)
+    return all(found[index].verdict == Verdict.ROUNDING for index in wrong)
+
+
 class FailedOutput:
     """All its arrays are flat. Without a kernel, every experiment that needs one gives None."""
 
@@ -55,13 +92,14 @@ class FailedOutput:
         assessment: Assessment,
         others: Sequence[Assessment],
         effort: Effort,
+        scope: Scope,
     ) -> None:
         """`others` are the assessments of all the outputs of the same call."""
         oracle = assessment.oracle or oracle
         program = program_of(oracle)
         assert program is not None
         self.kernel, self.oracle, self.program, self.effort = kernel, oracle, program, effort
-        self.assessment, self.others = assessment, others
+        self.assessment, self.others, self.scope = assessment, others, scope
         self.index, self.expected = assessment.index, assessment.expected
         self.allowance = assessment.allowance
         self.got, self.truth = assessment.got.values().reshape(-1), self.allowance.truth
@@ -69,7 +107,7 @@ class FailedOutput:
         self.bad: Mask = self.ratios > 1
         self.call: Call = program.inputs.call
         self.tape = Replays(program, effort)
-        self.work = sum(map(work_of, program.nodes)) + len(self.got)
+        self.work = work_of_replay(program) + len(self.got)
         self._found: dict[object, Any] = {}
 
     def once(self, find: Callable[["FailedOutput"], _Found]) -> _Found:
@@ -80,7 +118,24 @@ class FailedOutput:
         return found
 
     def named(self, *labels: str) -> str:
-        return " and ".join(map(self.oracle.conventions.named, labels or [self.expected.name]))
+        return " and ".join(map(self.oracle.conventions.named, labels or [self.scope.name]))
+
+    def slice_of(self, name: str, axis: int, place: int) -> str:
+        kept = self.scope.arguments.get(name, {}).get(axis)
+        return f"index {place if kept is None else kept[place]} on axis {axis} of {self.named(name)}"
+
+    def box(self, mask: Mask) -> str:
+        """The smallest that holds these elements of the output."""
+        found = enumerate(np.nonzero(mask.reshape(self.shape)))
+        places = (self.scope.output[axis][i] if axis in self.scope.output else i for axis, i in found)
+        return f"[{', '.join(f'{i.min()}:{i.max() + 1}' for i in places)}]"
+
+    def passes_under(self, **change: Any) -> bool:
+        key = tuple(sorted(change.items()))
+        if key not in self._found:
+            self.effort.spend(_CHECK * self.work)
+            self._found[key] = passes_under(self.oracle, self.others, **change)
+        return bool(self._found[key])
 
     @property
     def passes(self) -> bool:
@@ -122,6 +177,11 @@ class FailedOutput:
         ends = (self.got == 0) | (np.abs(self.got) >= self.allowance.format.max) | np.isnan(self.got)
         lost: Mask = self.bad & ends
         return lost
+
+    @cached_property
+    def without_numbers(self) -> bool:
+        """Whether all that is wrong is NaN or infinite on one side, which many faults would give alike."""
+        return bool(self.bad.any() and not np.isfinite(self.got + self.truth)[self.bad].any())
 
     @cached_property
     def baseline(self) -> Fit:
@@ -176,6 +236,9 @@ class FailedOutput:
         """The inputs' slots with these arguments in them; None where the tape might be another."""
         if self.program.live or any(node.kind is Kind.ESCAPE for node in self.program.nodes):
             return None
+        pairs = zip(trees.leaves(call), trees.leaves(self.call), strict=True)
+        if any(type(new) is int and new != old for (_, new), (_, old) in pairs):
+            return None
         slots: dict[Slot, Tensor] = {}
         for (name, new), old in zip(arrays_of(call).items(), arrays_of(self.call).values(), strict=True):
             ref, array = self.program.arguments[name], arrays.as_array(new)
@@ -190,7 +253,7 @@ class FailedOutput:
         return slots or None
 
     def truth_on(self, call: Call) -> Floats | None:
-        """The exact output on other arrays of the same shapes."""
+        """The exact output on other arguments of the same shapes."""
         self.effort.require()
         slots = self._slots(call)
         if slots is not None and (truth := self.replay((), Node.call, slots)) is not None:
@@ -207,12 +270,12 @@ class FailedOutput:
         if self.kernel is None:
             return None
         self.effort.require()
-        self.effort.spend(self.work)
+        self.effort.spend(self.scope.work)
         try:
-            copy, expected = Inputs(*call).for_kernel(), self.oracle.basis.expected
-            outputs = pair_outputs(expected, call_kernel(self.kernel, copy))
-            values = dict(zip([e.name for e in expected], outputs, strict=False)) | arrays_of(copy)
-            got = self.expected.take(values[self.expected.name])
+            copy = Inputs(*call).for_kernel()
+            got = self.expected.take(
+                output_of(self.oracle, self.expected, call_kernel(self.kernel, copy), copy)
+            )
         except Exception:
             return None
         return None if got is None else got.values().reshape(-1)
@@ -223,19 +286,19 @@ class FailedOutput:
         truth = None if got is None else self.truth_on(call)
         return None if got is None or truth is None else (got, truth)
 
-    def rerun(self, call: Call) -> "FailedOutput | None":
+    def rerun(self, call: Call, kernel: Kernel | None = None) -> "FailedOutput | None":
         """The whole check on other arguments; None where either side refuses."""
-        if self.kernel is None:
+        if (kernel := self.kernel if kernel is None else kernel) is None:
             return None
         self.effort.require()
-        self.effort.spend(_CHECK * self.work)
+        self.effort.spend(_CHECK * self.work + self.scope.work)
         try:
             oracle = derive(self.program.on(call), self.oracle.conventions)
-            found = run_kernel(self.kernel, oracle, pictures=False).assessments
+            found = run_kernel(kernel, oracle, pictures=False).assessments
         except Exception:
             return None
         same = (a for a in found if a.index == self.index and len(a.allowance.truth) == len(self.truth))
-        return next((FailedOutput(self.kernel, oracle, one, found, self.effort) for one in same), None)
+        return next((FailedOutput(kernel, oracle, one, found, self.effort, self.scope) for one in same), None)
 
     @cached_property
     def repeatable(self) -> bool:

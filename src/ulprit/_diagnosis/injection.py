@@ -70,6 +70,11 @@ def computes(node: Node, *functions: Change) -> bool:
     return result.dtype == probe.dtype and any(result.allclose(f(probe)) for f in functions)
 
 
+def is_given(failure: FailedOutput, node: Node, operand: object) -> bool:
+    """Whether it is a float input of the reference, but for casts."""
+    return isinstance(operand, Ref) and operand.real and failure.tape.origin(node, operand) is not None
+
+
 def narrowing(format: Format, direction: int = 0) -> Change:
     return lambda x: rounding.quantize(x, format, direction=direction, limited=format.bits == 8)
 

@@ -10,6 +10,7 @@ from ulprit._diagnosis import injection
 from ulprit._diagnosis.failure import FailedOutput
 from ulprit._tape import rounding
 from ulprit._tape.nodes import Node
+from ulprit._values import editing
 from ulprit.formats import Format
 
 _SHIFTS = (1, 2, 4, 6, 8, 12, 16, 24, 40, 64, 96)
@@ -60,6 +61,12 @@ def _passing_shift(failure: FailedOutput, sign: int, zeros: bool) -> int | None:
     return None
 
 
+def _by_sign(failure: FailedOutput) -> bool:
+    """Whether it passes on values that are as large, but positive. Small ones then only hide that fault."""
+    others = (failure.rerun(failure.edit(np.abs, [name])) for name in editing.float_arguments(failure.call))
+    return any(other is not None and other.passes for other in others)
+
+
 def by_scaling(failure: FailedOutput) -> tuple[int, str]:
     """A power of two changes no bit of precision, so a failure that it removes is one of range.
 
@@ -70,7 +77,9 @@ def by_scaling(failure: FailedOutput) -> tuple[int, str]:
         return 0, ""
     zeros = 2 * (failure.got[lost] == 0).sum() > lost.sum()
     for sign in (1, -1) if zeros and np.median(np.abs(failure.truth[lost])) < _TINY else (-1, 1):
-        if shift := _passing_shift(failure, sign, zeros):
+        if (shift := _passing_shift(failure, sign, zeros)) and not (
+            zeros and shift < 0 and _by_sign(failure)
+        ):
             return shift, (
                 f"{lost.sum():,} of the bad elements are zero, saturated or not finite, and the kernel "
                 f"passes on the inputs times 2^{shift}."

@@ -32,6 +32,8 @@ class Rank(IntEnum):
     """It passes on the inputs times a power of two, which changes no bit of precision."""
     EMPTY = auto()
     """It fails only on empty rows, and no scaling has helped."""
+    FACTORS = auto()
+    """A factor for each row or column fits. So it does when a row's statistic is wrong for a reason above."""
     MISPLACED = auto()
     """It reads a part of an input for other outputs. It then ignores it too, so this comes first."""
     TERM = auto()
@@ -40,20 +42,28 @@ class Rank(IntEnum):
     """It ignores a part of an input."""
     REGION = auto()
     """The bad elements keep their places whatever the values."""
+    PERMUTED = auto()
+    """It takes one slice of an input for another. That takes a long search, so it comes late."""
     ORDER = auto()
-    """Its errors change with the order of a sum's terms."""
+    """Its errors are as random as rounding, and change with the order of a sum's terms."""
     LEAK = auto()
     """An input moves outputs that do not depend on it. A shared maximum does that too, but faintly."""
-    NOISE = auto()
-    """Its errors are as random as rounding, and of the size that a narrower format gives."""
+    SUM_NOISE = auto()
+    """Its errors are as random as rounding, and of a size that only a narrow sum gives."""
     SMALL_ANSWER = auto()
     """Its errors matter only where the answer is small. So do some of every rank above."""
+    VALUE_NOISE = auto()
+    """Its errors are as random as rounding, and no sum makes them. Nor does one make a cancellation's."""
     SMOOTH = auto()
-    """Its errors follow the inputs smoothly. That rules out rounding, and says no more."""
+    """Its errors follow the inputs smoothly, so it computes another function of them."""
+
+    @property
+    def infers(self) -> bool:
+        return self >= Rank.STRIDES
 
     @property
     def needs_kernel(self) -> bool:
-        return self >= Rank.STRIDES
+        return self.infers and self is not Rank.FACTORS
 
 
 class Experiment(NamedTuple):

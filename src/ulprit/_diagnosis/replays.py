@@ -113,6 +113,15 @@ class Replays:
         """The node that last wrote one of this node's inputs."""
         return self._links[0].get((node.index, ref.slot))
 
+    def origin(self, node: Node, ref: Ref) -> Slot | None:
+        """The input that this operand is, or is a cast or a copy of."""
+        while ref.slot.initial is None:
+            source = self.source(node, ref)
+            if source is None or not (source.kind is Kind.CAST or source.rule.duplicates):
+                return None
+            node, ref = source, source.inputs[0]
+        return ref.slot
+
     def readers(self, node: Node) -> list[Node]:
         return self._links[1].get(node.index, [])
 

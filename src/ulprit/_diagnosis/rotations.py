@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
-from enum import StrEnum
+from enum import Enum
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ _NEAR = 12
 _TABLE_ERROR = 0.012
 
 
-class Pairing(StrEnum):
+class Pairing(Enum):
     """Which two elements of a head are turned together."""
 
     HALVES = "the two halves of a head (NeoX, rotate_half)"

@@ -6,8 +6,11 @@ import math
 import numpy as np
 
 from ulprit._budget.allowance import Floats
+from ulprit._diagnosis import injection
+from ulprit._diagnosis.effort import ExhaustedError
 from ulprit._diagnosis.failure import FailedOutput
 from ulprit._values import editing
+from ulprit.formats import Format
 
 # Enough to change every rounding at 8 bits, and too little to change a smooth error.
 _JITTER = 2.0**-7
@@ -51,7 +54,10 @@ def _roughness(failure: FailedOutput) -> float | None:
     call = failure.call
     for name, array in editing.float_arguments(call).items():
         call = editing.edited(call, functools.partial(jitter, editing.format_of(array).eps), [name])
-    outputs = failure.outputs_on(call)
+    try:
+        outputs = failure.outputs_on(call) if call is not failure.call and failure.repeatable else None
+    except ExhaustedError:
+        return None
     if outputs is None or not failure.errors.any():
         return None
     again = np.nan_to_num((outputs[0] - outputs[1]) / failure.unit, nan=0, posinf=0, neginf=0)
@@ -75,3 +81,11 @@ def is_noisy(failure: FailedOutput) -> bool:
     """Errors may be both: those of a sum that stalls are."""
     share = failure.once(_roughness)
     return share is not None and share > _SMOOTH
+
+
+def fitting_values(failure: FailedOutput) -> Format | None:
+    """The 16-bit format in which a stable algorithm that keeps its values would make such errors."""
+    fitting = (
+        f for f in injection.suspects(failure) if failure.passes_under(strict=False, working_dtype=f.name)
+    )
+    return next(fitting, None)

@@ -33,7 +33,11 @@ def offset(failure: FailedOutput) -> Iterator[Diagnosis]:
         truth = failure.truth_on(call)
         if truth is None or not np.median(np.abs(truth - failure.truth) / failure.allowed) < _SAME:
             continue
-        if (centred := failure.rerun(call)) is not None and centred.passes:
+        if (centred := failure.rerun(call)) is None or not centred.passes:
+            continue
+        # A formula that takes a sign for granted passes on the other side of zero.
+        mirrored = failure.rerun(failure.edit(functools.partial(np.add, -2 * offsets[names[0]]), names))
+        if mirrored is None or not mirrored.passes or not roughness.is_smooth(failure):
             evidence = (
                 f"taking {offsets[names[0]]:.3g} off {failure.named(*names)} leaves the answer "
                 "as it is, and removes the errors."

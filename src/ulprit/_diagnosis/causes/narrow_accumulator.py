@@ -12,12 +12,12 @@ from ulprit import _native, formats
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments
 from ulprit._budget.allowance import Floats
-from ulprit._budget.derivation import derive
-from ulprit._diagnosis import injection, roughness
+from ulprit._diagnosis import injection, options, roughness
 from ulprit._diagnosis.candidates import Hypothesis
 from ulprit._diagnosis.effort import NODE_WORK
 from ulprit._diagnosis.failure import FailedOutput
 from ulprit._diagnosis.ranking import Experiment, Rank
+from ulprit._diagnosis.reordering import length_of, order_of_terms, running_sums
 from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
 from ulprit._tape import rounding
@@ -27,18 +27,10 @@ from ulprit.formats import Format
 _FIX = "accumulate in float32 and narrow once at the end."
 # Of two that fit alike, one narrowed value is likelier than one of many orders.
 _ONE_OF_MANY = 0.005
-_SUMS = (Kind.SUM, Kind.SCAN, Kind.MATMUL, Kind.LINEAR, Kind.PRODUCT, Kind.FFT)
 _LANES = (8, 1, 4, 32, 16, 2, 64, 128, 256)
 _BLOCKS = (16, 32, 64, 128, 8, 4, 256, 512, 1024)
 # A product or a scan is simulated in this many steps at most, each a pass over its result.
 _STEPS, _STEP_WORK = 1024, 1 << 24
-
-
-def _length(node: Node) -> int:
-    shape, results = node.inputs[0].shape or (1,), max(math.prod(node.outputs[0].shape), 1)
-    if node.kind is Kind.SCAN:
-        return int(shape[node.arguments["dim"]])
-    return shape[-1] if node.kind is Kind.MATMUL else math.prod(shape) // results
 
 
 def _simulate(format: Format, lanes: int, block: int, node: Node, arguments: Arguments) -> list[Tensor]:
@@ -63,11 +55,16 @@ def _simulate(format: Format, lanes: int, block: int, node: Node, arguments: Arg
     )
     sums = np.empty(len(terms))
     _native.core.narrow_sum(terms.numpy(), sums, format.eps, lanes, block)
+    # The lanes have the format's range too. Their ends stand for all that they held on the way.
+    ends = torch.nn.functional.pad(terms, (0, -terms.shape[1] % lanes)).unflatten(1, (-1, lanes)).sum(1)
+    sums += (
+        ends.where(ends.abs() > format.max, 0).mul(math.inf).nan_to_num(0, math.inf, -math.inf).sum(1).numpy()
+    )
     return [torch.from_numpy(sums).reshape(shape) / (terms.shape[1] if node.rule.mean else 1)]
 
 
 def _orders(node: Node) -> list[tuple[int, int]]:
-    length = _length(node)
+    length = length_of(node)
     blocks = [block for block in _BLOCKS if block < length]
     if node.kind is Kind.SUM:
         return [(lanes, 1) for lanes in _LANES if lanes < length] + [(1, block) for block in blocks]
@@ -82,16 +79,8 @@ def _summed(failure: FailedOutput, node: Node, how: str, format: Format, result:
         f"adding up {node.title} {how} in {format}, with {format.precision} bits where the contract "
         f"asks for {promised},"
     )
-    contract = f'Contract(accumulator="{format}")'
     return Hypothesis(
-        Cause.NARROW_ACCUMULATOR,
-        said,
-        _FIX,
-        result,
-        node.location,
-        _ONE_OF_MANY,
-        of_rounding=True,
-        contract=contract,
+        Cause.NARROW_ACCUMULATOR, said, _FIX, result, node.location, _ONE_OF_MANY, of_rounding=True
     )
 
 
@@ -114,7 +103,7 @@ def simulated(failure: FailedOutput) -> Iterator[Hypothesis]:
                     else "one by one"
                 )
                 if site[0].kind is not Kind.SUM:
-                    steps = len(site) * _length(site[0]) / block
+                    steps = len(site) * length_of(site[0]) / block
                     failure.effort.spend(steps * (NODE_WORK + 2 * math.prod(site[0].outputs[0].shape)))
                 result = failure.replay(site, functools.partial(_simulate, format, lanes, block))
                 yield _summed(failure, site[0], how, format, result)
@@ -153,29 +142,52 @@ def scattered(failure: FailedOutput) -> Iterator[Hypothesis]:
                 yield _summed(failure, node, "one by one", format, result)
 
 
-def by_budget(failure: FailedOutput) -> Iterator[Diagnosis]:
-    sums = [n for n in failure.program.nodes if n.kind in _SUMS and n.outputs[0].real]
-    sums = [n for n in sums if n.kind not in (Kind.SUM, Kind.MATMUL, Kind.SCAN) or _length(n) > 2]
-    for format in injection.suspects(failure) if sums and roughness.is_noisy(failure) else ():
-        oracle = derive(failure.program.on(failure.call, accumulator=format.name), failure.oracle.conventions)
-        wider = oracle.assess([one.got for one in failure.others])[failure.index]
-        if wider.level is not None:
-            evidence = (
-                "the errors change at random with the last bits of the inputs, "
-                f"and they fit the budget of a {format} running sum."
-            )
-            location, contract = max(sums, key=_length).location, f'Contract(accumulator="{format}")'
-            yield Diagnosis(
-                cause=Cause.NARROW_ACCUMULATOR,
-                evidence=evidence,
-                fix=_FIX,
-                location=location,
-                contract=contract,
-            )
+def _found(evidence: str, node: Node) -> Diagnosis:
+    evidence = f"the errors change at random with the last bits of the inputs, {evidence}."
+    return Diagnosis(cause=Cause.NARROW_ACCUMULATOR, evidence=evidence, fix=_FIX, location=node.location)
+
+
+def _fitting(failure: FailedOutput) -> str | None:
+    """The narrow sum whose budget holds the errors."""
+    if options.has_products(failure) and failure.passes_under(tensor_cores=True):
+        return "the sums of tensor cores"
+    fitting = (
+        format for format in injection.suspects(failure) if failure.passes_under(accumulator=format.name)
+    )
+    return next((f"a {format} running sum" for format in fitting), None)
+
+
+def by_order(failure: FailedOutput) -> Iterator[Diagnosis]:
+    if not running_sums(failure) or not roughness.is_noisy(failure):
+        return
+    node = failure.once(order_of_terms).matters_in
+    # What an online softmax stores depends on the maximum so far, and so on the order too.
+    online = any(node.rule.maximum for node in failure.program.nodes)
+    if (
+        node is not None
+        and not (online and roughness.fitting_values(failure))
+        and (what := _fitting(failure))
+    ):
+        yield _found(
+            f"and with the order of the terms of {node.title}, and they fit the budget of {what}", node
+        )
+
+
+def by_size(failure: FailedOutput) -> Iterator[Diagnosis]:
+    """For sums whose order the arguments do not decide."""
+    sums = running_sums(failure)
+    if not sums or not roughness.is_noisy(failure) or failure.once(order_of_terms).matters_nowhere:
+        return
+    if not roughness.fitting_values(failure) and (what := _fitting(failure)):
+        yield _found(
+            f"are too large for values kept in 16 bits, and fit the budget of {what}",
+            max(sums, key=length_of),
+        )
 
 
 EXPERIMENTS = [
     Experiment(Rank.ROUNDING, simulated),
     Experiment(Rank.ROUNDING, scattered),
-    Experiment(Rank.NOISE, by_budget),
+    Experiment(Rank.ORDER, by_order),
+    Experiment(Rank.SUM_NOISE, by_size),
 ]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -11,11 +12,13 @@ from ulprit import formats
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments
 from ulprit._budget.allowance import Floats
-from ulprit._diagnosis import injection
+from ulprit._diagnosis import injection, options, roughness
 from ulprit._diagnosis.candidates import Hypothesis
 from ulprit._diagnosis.failure import FailedOutput
-from ulprit._diagnosis.injection import BFLOAT16, FLOAT16, FLOAT32
+from ulprit._diagnosis.injection import BFLOAT16, FLOAT32
 from ulprit._diagnosis.ranking import Experiment, Rank
+from ulprit._diagnosis.reordering import order_of_terms, running_sums
+from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
 from ulprit._tape.nodes import Node, Ref
 from ulprit._values import editing
@@ -34,13 +37,56 @@ def _narrowed(
     return Hypothesis(Cause.NARROW_INTERMEDIATE, said, _FIX, result, location, penalty, of_rounding=True)
 
 
+def _in_two_pieces(node: Node, arguments: Arguments) -> list[Tensor]:
+    """Each operand is a sum of two bfloat16 values, and the product of the small ones is dropped."""
+    narrow, names = injection.narrowing(BFLOAT16), ("self", "mat2")
+    large = {name: narrow(arguments[name]) for name in names}
+    small = {name: narrow(arguments[name] - large[name]) for name in names}
+    both = node.call(arguments | {name: large[name] + small[name] for name in names})
+    return [both[0] - node.call(arguments | small)[0]]
+
+
 def products(failure: FailedOutput) -> Iterator[Hypothesis]:
+    """What a backend's flag does to float32 products."""
     nodes = [node for node in injection.computing(failure) if node.rule.product]
-    if nodes and failure.allowance.format is FLOAT32:
-        for direction in (0, -1):
-            result = injection.on_operands(failure, nodes, injection.narrowing(FLOAT16, direction))
-            found = _narrowed("the operands of the products", _TF32, result, nodes[0].location)
-            yield dataclasses.replace(found, contract="Contract(tf32=True)")
+    if not nodes or failure.allowance.format is not FLOAT32:
+        return
+    fix, location = options.tf32_fix(failure), nodes[0].location
+    for site, direction in itertools.product(injection.together_and_apart(nodes), (0, -1)):
+        what = "the operands of " + ("the products" if len(site) == len(nodes) else site[0].title)
+        result = injection.on_operands(failure, site, injection.narrowing(_TF32, direction))
+        found = _narrowed(what + " toward zero" * bool(direction), _TF32, result, site[0].location)
+        yield dataclasses.replace(found, fix=fix)
+    result = injection.on_operands(failure, nodes, injection.narrowing(BFLOAT16))
+    yield _narrowed("the operands of the products", BFLOAT16, result, location)
+    result = failure.replay([node for node in nodes if node.kind is Kind.MATMUL], _in_two_pieces)
+    said = "making each product from three of bfloat16 (bf16x3)"
+    yield Hypothesis(Cause.NARROW_INTERMEDIATE, said, fix, result, location, of_rounding=True)
+
+
+def _top_of(failure: FailedOutput, total: Node) -> Tensor | None:
+    """For the sum of exp(x - top): the top."""
+    tape = failure.tape
+    exp = tape.source(total, total.inputs[0]) if total.kind is Kind.SUM else None
+    shift = tape.source(exp, exp.inputs[0]) if exp is not None and exp.rule.exponential else None
+    top = tape.operand(shift, "other") if shift is not None and shift.rule.subtracts else None
+    made = total.outputs[0].shape
+    return top.reshape(made) if top is not None and top.numel() == math.prod(made) else None
+
+
+def _by_logarithm(tops: dict[int, Tensor], format: Format, node: Node, arguments: Arguments) -> list[Tensor]:
+    top = tops[node.index]
+    return [(injection.narrowing(format)(node.call(arguments)[0].log() + top) - top).exp()]
+
+
+def logsumexps(failure: FailedOutput) -> Iterator[Hypothesis]:
+    """Fused softmaxes keep this, though their references have no such value."""
+    nodes = injection.computing(failure)
+    tops = {node.index: top for node in nodes if (top := _top_of(failure, node)) is not None}
+    for site in injection.together_and_apart([node for node in nodes if node.index in tops]):
+        for format in injection.suspects(failure):
+            result = failure.replay(site, functools.partial(_by_logarithm, tops, format))
+            yield _narrowed("the softmax's logsumexp", format, result, site[0].location)
 
 
 def arguments(failure: FailedOutput) -> Iterator[Hypothesis]:
@@ -92,8 +138,27 @@ def values(failure: FailedOutput) -> Iterator[Hypothesis]:
                 yield from _at(failure, site, format)
 
 
+def by_elimination(failure: FailedOutput) -> Iterator[Diagnosis]:
+    """Unbiased noise that no running sum makes."""
+    measure = failure.assessment.measure
+    if roughness.is_smooth(failure) or not roughness.is_noisy(failure) or abs(measure.bias) > measure.rms / 2:
+        return
+    evidence = "the errors change at random with the last bits of the inputs"
+    if running_sums(failure):
+        if failure.once(order_of_terms).matters_nowhere:
+            evidence += ", and not with the order of any sum's terms."
+            cut = options.may_be_tf32(failure) and failure.passes_under(tf32=True)
+            fix = f"{_FIX} If the products cut their operands, {options.tf32_fix(failure)}" if cut else _FIX
+            yield Diagnosis(cause=Cause.NARROW_INTERMEDIATE, evidence=evidence, fix=fix)
+    elif format := roughness.fitting_values(failure):
+        evidence += f", and fit the budget of values that are kept in {format}."
+        yield Diagnosis(cause=Cause.NARROW_INTERMEDIATE, evidence=evidence, fix=_FIX)
+
+
 EXPERIMENTS = [
     Experiment(Rank.SLIP, products),
     Experiment(Rank.ROUNDING, arguments),
+    Experiment(Rank.ROUNDING, logsumexps),
     Experiment(Rank.ROUNDING, values),
+    Experiment(Rank.VALUE_NOISE, by_elimination),
 ]

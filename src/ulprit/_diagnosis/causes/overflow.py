@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,9 +17,13 @@ from ulprit._diagnosis.ranking import Experiment, Rank
 from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
 from ulprit._tape.nodes import Node
+from ulprit._values import editing
 from ulprit.formats import Format
 
 _FIX = "keep that value in a wider format, or scale it first (subtract the maximum, divide by the largest)."
+# An output's range is fitted to this many bad elements at least. No format ends below int8's 127 but fp4 and
+# its like, whose codes are outputs; a lower limit is a clamp in the formula.
+_LEAST, _NARROWEST, _FITTED = 4, 127, 0.05
 
 
 def _saturate(format: Format, x: Tensor) -> Tensor:
@@ -48,16 +53,40 @@ def _without_maximum(format: Format, node: Node, arguments: Arguments) -> list[T
     return [ranges.limit(format, results[0])]
 
 
+def _fails_upward(failure: FailedOutput) -> bool:
+    """Whether the kernel loses elements on the mirrored input too. A maximum that starts at 0 does not."""
+    for name in editing.float_arguments(failure.call):
+        outputs = failure.outputs_on(failure.edit(np.negative, [name]))
+        if outputs is not None and (~np.isfinite(outputs[0]) & np.isfinite(outputs[1])).any():
+            return True
+    return False
+
+
 def unshifted(failure: FailedOutput) -> Iterator[Hypothesis]:
     nodes = [
         n for n in injection.computing(failure) if n.rule.maximum or n.rule.exponential or n.kind is Kind.SUM
     ]
     exp = next((node for node in nodes if node.rule.exponential), None)
-    if exp is not None and failure.lost.any() and any(node.rule.maximum for node in nodes):
-        for format in (FLOAT32, FLOAT16):
-            said = f"taking exp in {format} without subtracting the maximum first"
-            result = failure.replay(nodes, functools.partial(_without_maximum, format))
-            yield Hypothesis(Cause.OVERFLOW, said, _FIX, result, exp.location)
+    tops = [top for n in nodes if n.rule.maximum and (top := failure.tape.result(n)) is not None]
+    if exp is None or not tops or not failure.lost.any():
+        return
+    cause, fix = Cause.OVERFLOW, _FIX
+    if not any((top > 0).any() for top in tops) and not _fails_upward(failure):
+        cause, fix = Cause.UNDERFLOW, "subtract the true maximum: start the running one at -inf, not at 0."
+    for format in (FLOAT32, FLOAT16):
+        said = f"taking exp in {format} without subtracting the maximum first"
+        result = failure.replay(nodes, functools.partial(_without_maximum, format))
+        yield Hypothesis(cause, said, fix, result, exp.location)
+
+
+def saturated(failure: FailedOutput) -> Iterator[Hypothesis]:
+    finite = failure.got[failure.bad & np.isfinite(failure.got)]
+    if len(finite) >= _LEAST and (top := float(np.abs(finite).max())) >= _NARROWEST:
+        low, high = (
+            end if sign * end > 0 else sign * top for sign, end in ((-1, finite.min()), (1, finite.max()))
+        )
+        said = f"limiting {failure.named()} to the range from {low:.6g} to {high:.6g}"
+        yield Hypothesis(Cause.OVERFLOW, said, _FIX, failure.unchanged.clip(low, high), None, _FITTED)
 
 
 def scaled_down(failure: FailedOutput) -> Iterator[Diagnosis]:
@@ -69,5 +98,6 @@ def scaled_down(failure: FailedOutput) -> Iterator[Diagnosis]:
 EXPERIMENTS = [
     Experiment(Rank.EDIT, limited),
     Experiment(Rank.EDIT, unshifted),
+    Experiment(Rank.FITTED, saturated),
     Experiment(Rank.RANGE, scaled_down),
 ]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -46,22 +47,28 @@ def replaced(failure: FailedOutput) -> Iterator[Diagnosis]:
             )
 
 
+def _filled(array: Any) -> Iterator[tuple[str, Floats]]:
+    """Lengths with none that is zero, or a mask with no row that is all alike."""
+    format, values = editing.format_of(array), editing.values_of(array)
+    if not format.is_float and format.bits >= 32 and (values == 0).any():
+        yield "the zeros in {} are replaced by ones", values + (values == 0)
+    for value in (True, False) if format.name == "bool" and values.ndim else ():
+        if (rows := (values == value).all(-1)).any():
+            filled = values.copy()
+            filled[..., 0] = np.where(rows, not value, values[..., 0])
+            yield f"one element is changed in each row of {{}} that is all {value}", filled
+
+
 def empty_sequences(failure: FailedOutput) -> Iterator[Diagnosis]:
-    """A length of zero, for a kernel that gives no number at all."""
-    if not failure.bad.any() or np.isfinite(failure.got[failure.bad]).any():
+    """For a kernel that gives no number, or gives one where the answer is zero or no number."""
+    got, truth = failure.got[failure.bad], failure.truth[failure.bad]
+    if not len(got) or (np.isfinite(got + truth) & (truth != 0)).any():
         return
     for name, array in arrays_of(failure.call).items():
-        if editing.format_of(array).is_float or editing.format_of(array).bits < 32:
-            continue
-        values = editing.values_of(array)
-        if (values == 0).any():
-            lengthened = editing.with_values(array, values + (values == 0))
-            other = failure.rerun(editing.replaced(failure.call, {name: lengthened}))
+        for said, values in _filled(array):
+            other = failure.rerun(editing.replaced(failure.call, {name: editing.with_values(array, values)}))
             if other is not None and other.passes:
-                yield _found(
-                    f"the bad elements are not finite, and the kernel passes once the zeros in "
-                    f"{failure.named(name)} are replaced by ones."
-                )
+                yield _found(f"the kernel passes once {said.format(failure.named(name))}.")
 
 
 def empty_rows(failure: FailedOutput) -> Iterator[Diagnosis]:

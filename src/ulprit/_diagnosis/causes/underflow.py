@@ -16,7 +16,6 @@ from ulprit._results.verdict import Cause
 from ulprit.formats import Format
 
 _FIX = "keep that value in a wider format, or scale it up first, and do not flush subnormals."
-_FLUSHING = "Contract(flush_subnormals=True)"
 
 
 def _flush(format: Format, x: Tensor) -> Tensor:
@@ -27,7 +26,7 @@ def limited(failure: FailedOutput) -> Iterator[Hypothesis]:
     if not failure.allowance.discrete:
         said = f"setting the subnormal values of {failure.named()} to zero"
         flushed = _flush(failure.allowance.format, torch.from_numpy(failure.truth)).numpy()
-        yield Hypothesis(Cause.UNDERFLOW, said, _FIX, flushed, contract=_FLUSHING)
+        yield Hypothesis(Cause.UNDERFLOW, said, _FIX, flushed)
     for site, low, _ in failure.once(ranges.extents):
         node = site[0]
         for format in (f for f in (FLOAT16, FLOAT32) if low < f.smallest_normal):
@@ -37,10 +36,7 @@ def limited(failure: FailedOutput) -> Iterator[Hypothesis]:
             )
             for how, change in (("limiting it so", ranges.limit), ("flushing it to zero", _flush)):
                 result = injection.on_results(failure, site, functools.partial(change, format))
-                contract = _FLUSHING if change is _flush else None
-                yield Hypothesis(
-                    Cause.UNDERFLOW, f"{falls}; {how}", _FIX, result, node.location, contract=contract
-                )
+                yield Hypothesis(Cause.UNDERFLOW, f"{falls}; {how}", _FIX, result, node.location)
         for name, value in injection.scalars(node).items():
             if abs(value) < FLOAT16.smallest_subnormal / 2 and FLOAT16 in injection.suspects(failure):
                 said = f"the constant {value:.3g} is zero in float16; making it zero"

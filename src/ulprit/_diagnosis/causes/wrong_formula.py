@@ -4,11 +4,12 @@ import functools
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments
-from ulprit._diagnosis import injection, roughness
+from ulprit._diagnosis import injection, observations, roughness
 from ulprit._diagnosis.candidates import Hypothesis
 from ulprit._diagnosis.dependencies import dependencies
 from ulprit._diagnosis.failure import FailedOutput
@@ -17,11 +18,14 @@ from ulprit._diagnosis.ranking import Experiment, Rank
 from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
 from ulprit._tape.nodes import Node, Ref
+from ulprit._values import editing
 
 # A constant is fitted, so it must fit better than a change with nothing free.
 _FITTED = 0.1
 # Of two that fit alike, a value out of range is likelier than an op that was forgotten.
 _OMITTED = 0.02
+# Among this many elements, chance gives a correlation below that one.
+_MANY, _RELATED = 128, 0.25
 
 
 def _passing_through(name: str, node: Node, arguments: Arguments) -> list[Tensor]:
@@ -39,7 +43,7 @@ def _left_out(failure: FailedOutput, node: Node, kept: Ref) -> tuple[Cause, str,
     if node.rule.saturates and failure.allowance.format.bits <= 8:
         return Cause.OVERFLOW, "clamp to the output's range before the cast.", _OMITTED
     guards = node.rule.addition or node.rule.replaces or node.kind is Kind.KINK
-    if guards and failure.bad.any() and not np.isfinite(failure.got + failure.truth)[failure.bad].any():
+    if (guards or (node.rule.absorbs and node.kind is Kind.MOVE)) and failure.without_numbers:
         # A guard that underflows to zero cannot be told from one that is missing, so both are named.
         return (
             Cause.SPECIAL_VALUES,
@@ -56,25 +60,54 @@ def _left_out(failure: FailedOutput, node: Node, kept: Ref) -> tuple[Cause, str,
     return cause, f"apply {node.name} as the reference does.", _OMITTED
 
 
+def _kept_operands(node: Node) -> Iterator[tuple[str, Ref]]:
+    """Those that may come out unchanged where the kernel lacks the op."""
+    either = (node.rule.addition or node.rule.scales) and not (node.rule.subtracts or node.rule.divides)
+    first = "grad_output" if node.rule.backward else "self"
+    for name in (first, "other") if either or node.rule.replaces else (first,):
+        kept, made = node.arguments.get(name), node.outputs[0]
+        if isinstance(kept, Ref) and kept.real and (kept.dtype, kept.shape) == (made.dtype, made.shape):
+            yield name, kept
+
+
 def omissions(failure: FailedOutput) -> Iterator[Hypothesis]:
-    """The reference with one op left out."""
-    for node in failure.program.nodes:
-        if node.kind is Kind.CAST or len(node.outputs) != 1 or node.rule.duplicates:
-            continue
-        either = (node.rule.addition or node.rule.scales) and not (node.rule.subtracts or node.rule.divides)
-        for name in ("self", "other") if either or node.rule.replaces else ("self",):
-            kept, made = node.arguments.get(name), node.outputs[0]
-            if (
-                not isinstance(kept, Ref)
-                or not kept.real
-                or (kept.dtype, kept.shape) != (made.dtype, made.shape)
-            ):
+    """The reference with one op left out, in one place or in every turn of a loop."""
+    nodes = [
+        node
+        for node in failure.program.nodes
+        if node.kind is not Kind.CAST and len(node.outputs) == 1 and not node.rule.duplicates
+    ]
+    loops = [site for site in injection.by_line(nodes) if len(site) > 2]
+    for site in [*loops, *([node] for node in nodes)]:
+        node = site[0]
+        for name, kept in _kept_operands(node):
+            if all(name in dict(_kept_operands(other)) for other in site):
+                cause, fix, penalty = _left_out(failure, node, kept)
+                result = failure.replay(site, functools.partial(_passing_through, name))
+                said = f"leaving {node.title} out of the reference"
+                yield Hypothesis(cause, said, fix, result, node.location, penalty)
+
+
+def terms(failure: FailedOutput) -> Iterator[Hypothesis]:
+    """One term of an addition with the other sign, or with a weight once too often."""
+    floats = editing.float_arguments(failure.call)
+    weights = {
+        name: torch.from_numpy(editing.values_of(a)) for name, a in floats.items() if len(a.shape) == 1
+    }
+    fix = "compare that term with the reference's."
+    for site in injection.sites(failure):
+        node = site[0]
+        for name, which in (("other", "second"), ("self", "first")) if node.rule.addition else ():
+            if not all(isinstance(each.arguments[name], Ref) for each in site):
                 continue
-            cause, fix, penalty = _left_out(failure, node, kept)
-            result = failure.replay([node], functools.partial(_passing_through, name))
-            yield Hypothesis(
-                cause, f"leaving {node.title} out of the reference", fix, result, node.location, penalty
-            )
+            factors: dict[str, Tensor | float] = {"-1": -1.0}
+            factors |= {
+                failure.named(k): w for k, w in weights.items() if w.shape == node.outputs[0].shape[-1:]
+            }
+            for what, factor in factors.items():
+                result = injection.on_operand(failure, site, name, functools.partial(torch.mul, other=factor))
+                said = f"multiplying the {which} term of {node.title} by {what}"
+                yield Hypothesis(Cause.WRONG_FORMULA, said, fix, result, node.location, _OMITTED)
 
 
 def constants(failure: FailedOutput) -> Iterator[Hypothesis]:
@@ -96,26 +129,48 @@ def constants(failure: FailedOutput) -> Iterator[Hypothesis]:
 
 
 def missing_term(failure: FailedOutput) -> Iterator[Diagnosis]:
-    found = failure.once(dependencies)
-    if found.ignored is not None and found.whole_axis:
+    """An argument that no element follows, although some should."""
+    push = failure.once(dependencies).ignored
+    if push is None:
+        return
+    rng = np.random.default_rng(0)
+    outputs = failure.outputs_on(
+        failure.edit(lambda x: x + rng.uniform(0.5, 1, x.shape) * (np.abs(x) + 1), [push.name])
+    )
+    if outputs is not None and np.array_equal(outputs[0], failure.got, equal_nan=True):
         evidence = (
-            f"wherever {failure.named(found.ignored.name)} is changed along axis {found.ignored.axis}, "
-            "bad elements that depend on it stay as they are."
+            f"changing all of {failure.named(push.name)} changes the answer, but not the kernel's output."
         )
         yield Diagnosis(cause=Cause.WRONG_FORMULA, evidence=evidence, fix="add the term that is missing.")
 
 
+def _is_unrelated(failure: FailedOutput) -> bool:
+    """Whether the output has nothing of the answer in it, as when it is made of other elements."""
+    usable = failure.bad & np.isfinite(failure.got + failure.truth)
+    got, truth = failure.got[usable], failure.truth[usable]
+    if len(got) < _MANY or usable.mean() < 1 / 2 or not (got.std() and truth.std()):
+        return False
+    return bool(abs(np.corrcoef(got, truth)[0, 1]) < _RELATED)
+
+
 def smooth(failure: FailedOutput) -> Iterator[Diagnosis]:
-    if roughness.is_smooth(failure):
+    """By now no argument is ignored or misplaced, and no range, factor or region explains the errors."""
+    if failure.without_numbers or not roughness.is_smooth(failure):
+        return
+    if not _is_unrelated(failure):
+        evidence = (
+            "the errors hardly change with the last bits of the inputs, so another function is computed."
+        )
         yield Diagnosis(
             cause=Cause.WRONG_FORMULA,
-            evidence="the errors hardly change with the inputs' last bits, so they are not rounding.",
+            evidence=" ".join([evidence, *observations.which_inputs(failure)]),
             fix="compare the kernel's formula and constants with the reference's.",
         )
 
 
 EXPERIMENTS = [
     Experiment(Rank.EDIT, omissions),
+    Experiment(Rank.EDIT, terms),
     Experiment(Rank.FITTED, constants),
     Experiment(Rank.TERM, missing_term),
     Experiment(Rank.SMOOTH, smooth),

@@ -17,13 +17,15 @@ from ulprit._diagnosis.ranking import Experiment, Rank
 from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
 from ulprit._values import arrays, editing
-from ulprit._values.calls import arrays_of
+from ulprit._values.calls import Call, arrays_of
 
 _FIX = "index with the arguments' strides and the stated order, or make the arguments contiguous first."
 # Elements are taken for misplaced if this share of them is off by half of a typical value.
 _MISPLACED = 0.3
 # Sorting matches any values that are alike in distribution, so it takes this many, and this share equal.
 _DISTINCT, _EQUAL, _SORTED = 16, 0.9, 0.2
+# Two changes of the output are the same if they differ by less than this share.
+_ALIKE = 0.1
 
 Shuffle = Callable[[Any], Any]
 _SHUFFLES: dict[str, Shuffle] = {
@@ -126,10 +128,14 @@ def of_the_arguments(failure: FailedOutput) -> Iterator[Hypothesis]:
 
 
 def strides(failure: FailedOutput) -> Iterator[Diagnosis]:
-    odd = {
-        name: editing.plain_copy(a) for name, a in arrays_of(failure.call).items() if not editing.is_plain(a)
-    }
-    other = failure.rerun(editing.replaced(failure.call, odd)) if odd and failure.bad.any() else None
+    def plain(call: Call) -> dict[str, Any]:
+        return {name: editing.plain_copy(a) for name, a in arrays_of(call).items() if not editing.is_plain(a)}
+
+    whole, odd = failure.scope.call, plain(failure.scope.call)
+    if not odd or not failure.bad.any():
+        return
+    kernel = failure.scope.kernel_within(editing.replaced(whole, odd))
+    other = failure.rerun(editing.replaced(failure.call, plain(failure.call)), kernel)
     if other is not None and other.passes:
         evidence = f"the kernel passes on a contiguous copy of {failure.named(*odd)}."
         yield Diagnosis(cause=Cause.WRONG_LAYOUT, evidence=evidence, fix=_FIX)
@@ -145,9 +151,55 @@ def misplaced(failure: FailedOutput) -> Iterator[Diagnosis]:
         yield Diagnosis(cause=Cause.WRONG_LAYOUT, evidence=evidence, fix=_FIX)
 
 
+def _with_one_slice(array: Any, axis: int, place: int | None) -> Any:
+    """The first slice all along the axis, and the last one in this place."""
+    values = editing.values_of(array)
+    picks = np.where(np.arange(values.shape[axis]) == place, -1, 0)
+    return editing.with_values(array, values.take(picks, axis))
+
+
+def _read_as(failure: FailedOutput, name: str, axis: int) -> tuple[int, int] | None:
+    """A place on the axis, and another one at which the reference gives what the kernel gives for it."""
+    array = arrays_of(failure.call)[name]
+
+    def call(place: int | None) -> Call:
+        return editing.replaced(failure.call, {name: _with_one_slice(array, axis, place)})
+
+    even, length = failure.rerun(call(None)), array.shape[axis]
+    if even is None or not even.passes:
+        return None
+    for place in dict.fromkeys((1, length // 2 - 1, length - 2)):
+        outputs = failure.outputs_on(call(place))
+        if outputs is None:
+            return None
+        got, near = outputs[0], _ALIKE * np.linalg.norm(outputs[0] - even.got)
+        if near > 0 and np.linalg.norm(got - outputs[1]) > near / _ALIKE / 2:
+            truths = ((other, failure.truth_on(call(other))) for other in range(length))
+            alike = (
+                other for other, truth in truths if truth is not None and np.linalg.norm(got - truth) < near
+            )
+            return next(((place, other) for other in alike), None)
+    return None
+
+
+def permuted(failure: FailedOutput) -> Iterator[Diagnosis]:
+    """Any other order along one axis, such as a swizzle or a packing for one instruction."""
+    for name, array in arrays_of(failure.call).items() if failure.bad.mean() > _MISPLACED else ():
+        format = editing.format_of(array)
+        # Wide integers are lengths and offsets, which may not be reordered.
+        for axis in range(len(array.shape))[::-1] if format.is_float or format.bits == 8 else ():
+            if array.shape[axis] > 2 and not format.packed and (found := _read_as(failure, name, axis)):
+                evidence = (
+                    f"a change at {failure.slice_of(name, axis, found[0])} does to the kernel what one at "
+                    f"{failure.slice_of(name, axis, found[1]).partition(' on ')[0]} does to the reference."
+                )
+                yield Diagnosis(cause=Cause.WRONG_LAYOUT, evidence=evidence, fix=_FIX)
+
+
 EXPERIMENTS = [
     Experiment(Rank.EDIT, of_the_output),
     Experiment(Rank.EDIT, of_the_arguments),
     Experiment(Rank.STRIDES, strides),
     Experiment(Rank.MISPLACED, misplaced),
+    Experiment(Rank.PERMUTED, permuted),
 ]

@@ -58,10 +58,9 @@ def fixed(failure: FailedOutput) -> Iterator[Diagnosis]:
         again = other.bad.reshape(failure.shape)
         region = bad if (again & bad).sum() >= _KEPT * again.sum() else _extent(bad)
         if region.mean() <= _REGION and (again & region).sum() >= _KEPT * again.sum():
-            spans = ", ".join(f"{i.min()}:{i.max() + 1}" for i in np.nonzero(bad))
             yield _found(
-                f"the bad elements lie within [{spans}], and stay in their places "
-                "when the inputs' values are shuffled."
+                f"the bad elements lie within {failure.box(bad)}, and stay in their places "
+                "when the float inputs' values are shuffled."
             )
         return
 

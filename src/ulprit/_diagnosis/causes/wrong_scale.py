@@ -1,6 +1,7 @@
 """wrong-scale: the right answer, or one value on the way to it, times a factor."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -8,10 +9,10 @@ import numpy as np
 
 from ulprit._aten.ops import Kind
 from ulprit._budget.allowance import Floats
-from ulprit._diagnosis import injection
+from ulprit._diagnosis import injection, roughness
 from ulprit._diagnosis.candidates import Hypothesis
 from ulprit._diagnosis.failure import FailedOutput
-from ulprit._diagnosis.fitting import fit_number
+from ulprit._diagnosis.fitting import Fitted, fit_number
 from ulprit._diagnosis.ranking import Experiment, Rank
 from ulprit._results.verdict import Cause
 from ulprit._tape.nodes import Node
@@ -22,6 +23,10 @@ _LEAST = 4
 # The more that is fitted, or the more places are tried, the better it must fit to win.
 _ONE, _INNER, _MANY = 0.03, 0.15, 0.3
 _STEP = 2.0**-6
+# Each split or rank adds it. These are too far from 1 for a fit to find behind an activation.
+_TIMES = (2, 3, 4, 8)
+# The share of the rows that must have a factor of their own.
+_MOST = 0.7
 
 
 def _factors(failure: FailedOutput, axes: tuple[int, ...]) -> Floats:
@@ -47,12 +52,14 @@ def of_the_output(failure: FailedOutput) -> Iterator[Hypothesis]:
 def of_each_part(failure: FailedOutput) -> Iterator[Hypothesis]:
     rank, size = len(failure.shape), len(failure.got)
     choices = {"row": (rank - 1,), "column": tuple(range(rank - 1)), "slice": tuple(range(1, rank))}
-    for part, axes in choices.items() if rank > 1 else ():
+    # A narrow sum, too, puts a factor on each row, but another one each time that the last bits change.
+    random = failure.kernel is not None and roughness.is_noisy(failure) and not roughness.is_smooth(failure)
+    for part, axes in choices.items() if rank > 1 and not random else ():
         if size - size // max(math.prod(failure.shape[axis] for axis in axes), 1) < _LEAST - 1:
             continue
         factors = _factors(failure, axes)
         # Rows that are lost, or a few that are wrong among right ones, are another fault.
-        few = np.mean(np.abs(factors - 1) > 0.01 * np.abs(factors - 1).max()) < 0.5
+        few = np.mean(np.abs(factors - 1) > 0.01 * np.abs(factors - 1).max()) < _MOST
         if factors.size == 1 or (factors == 0).any() or (few and failure.bad.any()):
             continue
         said = f"multiplying each {part} by its own factor, from {factors.min():.6g} to {factors.max():.6g},"
@@ -64,6 +71,10 @@ def _scaled(failure: FailedOutput, site: list[Node], factor: float) -> Floats | 
     return injection.on_results(failure, site, lambda x: x * factor)
 
 
+def _with_term_scaled(failure: FailedOutput, site: list[Node], name: str, factor: float) -> Floats | None:
+    return injection.on_operand(failure, site, name, lambda x: x * factor)
+
+
 def of_a_value(failure: FailedOutput) -> Iterator[Hypothesis]:
     """A factor passes through a product or a cast, so it is tried only where it would stop. Last first."""
     for site in sorted(injection.sites(failure), key=lambda site: (not site[0].rule.product, -site[0].index)):
@@ -72,12 +83,29 @@ def of_a_value(failure: FailedOutput) -> Iterator[Hypothesis]:
             continue
         fitted = fit_number(failure, functools.partial(_scaled, failure, site), 1.0, _STEP)
         if fitted is not None:
+            # A narrow sum that stalls loses about the same share each time, so the search must go on to it.
+            penalty = _MANY if node.kind is Kind.SUM else _INNER
             said = f"multiplying the result of {node.title} by {fitted.value:.6g}"
-            yield Hypothesis(Cause.WRONG_SCALE, said, _FIX, fitted.prediction, node.location, _INNER)
+            yield Hypothesis(Cause.WRONG_SCALE, said, _FIX, fitted.prediction, node.location, penalty)
+
+
+def of_a_term(failure: FailedOutput) -> Iterator[Hypothesis]:
+    """A bias or a residual that is added more than once."""
+    additions = injection.by_line(node for node in injection.computing(failure) if node.rule.addition)
+    for site, name in itertools.product(additions, ("other", "self")):
+        if all(injection.is_given(failure, node, node.arguments.get(name)) for node in site):
+            predict = functools.partial(_with_term_scaled, failure, site, name)
+            whole = (Fitted(times, predict(times)) for times in _TIMES)
+            for value, result in itertools.chain(
+                whole, filter(None, [fit_number(failure, predict, 1.0, _STEP)])
+            ):
+                said = f"multiplying the input that {site[0].title} takes by {value:.6g}"
+                yield Hypothesis(Cause.WRONG_SCALE, said, _FIX, result, site[0].location, _INNER)
 
 
 EXPERIMENTS = [
     Experiment(Rank.FITTED, of_the_output),
-    Experiment(Rank.FITTED, of_each_part),
+    Experiment(Rank.FACTORS, of_each_part),
     Experiment(Rank.FITTED, of_a_value),
+    Experiment(Rank.FITTED, of_a_term),
 ]

@@ -31,6 +31,10 @@ def _width(codes: Tensor) -> int | None:
     return None if not _DISTINCT <= distinct < codes.numel() else 4 if size < 16 else 8
 
 
+def _in_every_other(half: int, first: int, codes: Tensor) -> Tensor:
+    return codes.where((codes != -half) | (torch.arange(codes.shape[-1]) % 2 != first), half)
+
+
 def _readings(codes: Tensor, bits: int) -> Iterator[tuple[str, str, injection.Change]]:
     whole, half, low, high = 1 << bits, 1 << bits - 1, float(codes.min()), float(codes.max())
     fix = "unpack the codes with the reference's sign and offset."
@@ -41,6 +45,8 @@ def _readings(codes: Tensor, bits: int) -> Iterator[tuple[str, str, injection.Ch
         yield f"the zero point of {half} is not taken off: adding it to the codes", fix, lambda c: c + half
         said = f"sign extension is off by one: reading the code -{half} as {half}"
         yield said, fix, lambda c: c.where(c != -half, half)
+        for which, first in (("first", 0), ("second", 1)):
+            yield f"{said} in the {which} of each pair", fix, functools.partial(_in_every_other, half, first)
     elif low >= 0 and half <= high:
         said = f"the sign is extended: reading the unsigned {bits}-bit codes as signed"
         yield said, fix, lambda c: (c + half) % whole - half

@@ -149,7 +149,7 @@ def style(failure: FailedOutput) -> Iterator[Hypothesis]:
     if not found:
         return
     own, location = found[0].pairing, found[0].node.location
-    pairs = f"RoPE's style is to pair {own.other}, not {own}"
+    pairs = f"RoPE's style is to pair {own.other.value}, not {own.value}"
     fix = "rotate the same pairs as the reference, or permute the rows of the query and key weights to match."
     layouts: dict[str, Turn] = {
         f"{pairs}: pairing them so": lambda r, x: turned(x, r.table, r.pairing.other),

@@ -1,5 +1,6 @@
 """A weight that is used transposed."""
 
+import inspect
 from collections.abc import Iterator
 
 import torch
@@ -18,21 +19,12 @@ from ulprit._values import arrays
 _FIX = "transpose that weight: nn.Linear stores (out, in), and most other layers (in, out)."
 
 
-def _origin(failure: FailedOutput, node: Node, ref: Ref) -> Slot | None:
-    """The input that this operand is, or is a cast or a copy of."""
-    while ref.slot.initial is None:
-        source = failure.tape.source(node, ref)
-        if source is None or not (source.kind is Kind.CAST or source.rule.duplicates):
-            return None
-        node, ref = source, source.inputs[0]
-    return ref.slot
-
-
 def _name(failure: FailedOutput, slot: Slot, shape: tuple[int, ...], number: int) -> str:
     labels = [label for label, ref in failure.program.arguments.items() if ref.slot is slot]
     if labels:
         return failure.named(labels[0])
-    owner = getattr(failure.program.reference, "__self__", failure.program.reference)
+    reference = inspect.unwrap(failure.program.reference)
+    owner = getattr(reference, "__self__", reference)
     for name, parameter in owner.named_parameters() if isinstance(owner, torch.nn.Module) else ():
         alike = slot.initial is not None and (parameter.dtype, parameter.numel()) == (slot.dtype, slot.size)
         if alike and arrays.same_bits(parameter.reshape(-1), slot.initial):
@@ -57,7 +49,7 @@ def transposes(failure: FailedOutput) -> Iterator[Hypothesis]:
     uses: dict[tuple[Slot, str], list[Node]] = {}
     for node in products:
         for name, ref in reversed(node.arguments.items()):
-            if isinstance(ref, Ref) and min(ref.shape[-2:]) > 1 and (slot := _origin(failure, node, ref)):
+            if isinstance(ref, Ref) and min(ref.shape[-2:]) > 1 and (slot := failure.tape.origin(node, ref)):
                 uses.setdefault((slot, name), []).append(node)
     # A weight is the second operand as a rule.
     for (slot, name), nodes in sorted(uses.items(), key=lambda use: use[0][1] == "self"):
