@@ -21,6 +21,8 @@ _PARTLY, _MANY = 0.6, 32
 _RIVAL = 0.25
 # Two unrelated faults do not both reproduce errors of this energy, so the first that does ends the search.
 _UNMISTAKABLE = 16.0
+# But not one of a higher penalty than this: a factor on some value also fits a narrow sum that stalls.
+_SPECIFIC = 0.1
 # A kernel with another table or algorithm has other rounding errors too, which the budget does not hold. So a
 # prediction also counts if most bad elements keep this little of their error, and right ones stay within this
 # many allowances. It ranks behind any that fits the budget.
@@ -116,7 +118,7 @@ class Candidates:
             self._whole.append(
                 (score, len(self._whole), hypothesis.diagnosis(_outcome(fit, len(prediction))))
             )
-            exact = not fit.outside and fit.energy <= _HONEST_ENERGY and hypothesis.penalty < _RIVAL
+            exact = not fit.outside and fit.energy <= _HONEST_ENERGY and hypothesis.penalty <= _SPECIFIC
             self.settled |= exact and before.energy >= _UNMISTAKABLE
         elif hypothesis.penalty < _RIVAL and (share := self._left_of_each(prediction)) < _NEARLY:
             outcome = (

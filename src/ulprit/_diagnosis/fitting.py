@@ -19,6 +19,8 @@ _DEVIATIONS, _AS_WELL = 4.0, 0.1
 _MOST_SHRUNK = 10
 # Six digits are shown, and float32 holds no more of a kernel's constant.
 _FINEST = 2e-6
+# A fit may stop short by this share of the way that it has come.
+_BUMPS = 0.05
 
 
 class Fitted(NamedTuple):
@@ -30,6 +32,20 @@ def roundest(value: float, tolerance: float) -> float:
     """The number of the fewest digits within the tolerance."""
     near = (float(f"{value:.{digits}g}") for digits in range(1, 8))
     return next((x for x in near if abs(x - value) <= max(tolerance, _FINEST * abs(value))), value)
+
+
+def squared_error(failure: FailedOutput, prediction: Floats | None) -> float:
+    return math.inf if prediction is None else np.square(failure.weighted(failure.got - prediction)).sum()
+
+
+def _rounder(
+    failure: FailedOutput, predict: Callable[[float], Floats | None], value: float, start: float
+) -> Fitted:
+    """A table that is rounded makes the fit bumpy, so a round number nearby gets a replay of its own."""
+    best, near = Fitted(value, predict(value)), roundest(value, _BUMPS * abs(value - start))
+    other = best if near == value else Fitted(near, predict(near))
+    errors = [squared_error(failure, fitted.prediction) for fitted in (other, best)]
+    return other if errors[0] <= (1 + _AS_WELL) * errors[1] else best
 
 
 def fit_number(
@@ -61,4 +77,4 @@ def fit_number(
     value = roundest(
         value, tolerance if at_start is not None else min(tolerance, abs(value - start) / _DEVIATIONS)
     )
-    return None if value == start and at_start is None else Fitted(value, predict(value))
+    return None if value == start and at_start is None else _rounder(failure, predict, value, start)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from torch import Tensor
 
-from ulprit._diagnosis import injection
+from ulprit._diagnosis import injection, roughness
 from ulprit._diagnosis.failure import FailedOutput
 from ulprit._tape import rounding
 from ulprit._tape.nodes import Node
@@ -14,6 +14,7 @@ from ulprit._values import editing
 from ulprit.formats import Format
 
 _SHIFTS = (1, 2, 4, 6, 8, 12, 16, 24, 40, 64, 96)
+_EXACT_SHIFTS = (-2, 2, -4, 4, -8, 8)
 # Answers below this that come out as zero have more likely vanished than been divided by infinity.
 _TINY = 2.0**-10
 
@@ -67,6 +68,31 @@ def _by_sign(failure: FailedOutput) -> bool:
     return any(other is not None and other.passes for other in others)
 
 
+def _by_exact_scaling(failure: FailedOutput) -> tuple[int, str]:
+    """Where the answer is merely scaled with the inputs, no formula and no rounding can tell their size."""
+    at = int(np.argmax(np.nan_to_num(np.abs(failure.truth), posinf=0)))
+    for shift in _EXACT_SHIFTS if failure.bad.any() and failure.repeatable else ():
+        call = failure.edit(functools.partial(np.multiply, 2.0**shift))
+        outputs = failure.outputs_on(call)
+        if outputs is None:
+            break
+        factor = outputs[1][at] / failure.truth[at]
+        got, truth = (values / factor for values in outputs)
+        if np.frexp(factor)[0] != 0.5 or not np.allclose(truth, failure.truth, 1e-9, 0, equal_nan=True):
+            continue
+        if np.array_equal(got, failure.got, equal_nan=True):
+            break
+        # An eps that the reference lacks also fades on larger inputs, but its errors are smooth.
+        scaled = None if shift > 0 and roughness.is_smooth(failure) else failure.rerun(call)
+        if (
+            scaled is not None
+            and scaled.passes
+            and scaled.allowed.max() <= 2 * factor * failure.allowed.max()
+        ):
+            return shift, f"the kernel passes on the inputs times 2^{shift}, which only scales the answer."
+    return 0, ""
+
+
 def by_scaling(failure: FailedOutput) -> tuple[int, str]:
     """A power of two changes no bit of precision, so a failure that it removes is one of range.
 
@@ -74,7 +100,7 @@ def by_scaling(failure: FailedOutput) -> tuple[int, str]:
     """
     lost = failure.lost
     if 2 * lost.sum() <= failure.bad.sum():
-        return 0, ""
+        return _by_exact_scaling(failure)
     zeros = 2 * (failure.got[lost] == 0).sum() > lost.sum()
     for sign in (1, -1) if zeros and np.median(np.abs(failure.truth[lost])) < _TINY else (-1, 1):
         if (shift := _passing_shift(failure, sign, zeros)) and not (

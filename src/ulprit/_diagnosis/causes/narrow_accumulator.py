@@ -12,6 +12,7 @@ from ulprit import _native, formats
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments
 from ulprit._budget.allowance import Floats
+from ulprit._budget.stages import GROSS
 from ulprit._diagnosis import injection, options, roughness
 from ulprit._diagnosis.candidates import Hypothesis
 from ulprit._diagnosis.effort import NODE_WORK
@@ -163,14 +164,14 @@ def by_order(failure: FailedOutput) -> Iterator[Diagnosis]:
     node = failure.once(order_of_terms).matters_in
     # What an online softmax stores depends on the maximum so far, and so on the order too.
     online = any(node.rule.maximum for node in failure.program.nodes)
-    if (
-        node is not None
-        and not (online and roughness.fitting_values(failure))
-        and (what := _fitting(failure))
-    ):
-        yield _found(
-            f"and with the order of the terms of {node.title}, and they fit the budget of {what}", node
-        )
+    if node is None or (online and roughness.fitting_values(failure)):
+        return
+    what, evidence = _fitting(failure), f"and with the order of the terms of {node.title}"
+    if what is not None:
+        yield _found(f"{evidence}, and they fit the budget of {what}", node)
+    elif failure.assessment.measure.worst < GROSS and failure.allowance.format.bits == 16:
+        # A sum that stalls loses more than its budget has room for.
+        yield _found(evidence, node)
 
 
 def by_size(failure: FailedOutput) -> Iterator[Diagnosis]:

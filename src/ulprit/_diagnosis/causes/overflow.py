@@ -80,7 +80,7 @@ def unshifted(failure: FailedOutput) -> Iterator[Hypothesis]:
 
 
 def saturated(failure: FailedOutput) -> Iterator[Hypothesis]:
-    finite = failure.got[failure.bad & np.isfinite(failure.got)]
+    finite = failure.got[failure.bad & np.isfinite(failure.got + failure.truth)]
     if len(finite) >= _LEAST and (top := float(np.abs(finite).max())) >= _NARROWEST:
         low, high = (
             end if sign * end > 0 else sign * top for sign, end in ((-1, finite.min()), (1, finite.max()))

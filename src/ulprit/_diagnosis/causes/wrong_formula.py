@@ -155,7 +155,7 @@ def _is_unrelated(failure: FailedOutput) -> bool:
 
 def smooth(failure: FailedOutput) -> Iterator[Diagnosis]:
     """By now no argument is ignored or misplaced, and no range, factor or region explains the errors."""
-    if failure.without_numbers or not roughness.is_smooth(failure):
+    if failure.without_numbers or not roughness.is_smooth(failure) or roughness.is_noisy(failure):
         return
     if not _is_unrelated(failure):
         evidence = (

@@ -14,6 +14,7 @@ from ulprit._diagnosis.candidates import Hypothesis
 from ulprit._diagnosis.failure import FailedOutput
 from ulprit._diagnosis.fitting import Fitted, fit_number
 from ulprit._diagnosis.ranking import Experiment, Rank
+from ulprit._diagnosis.reordering import running_sums
 from ulprit._results.verdict import Cause
 from ulprit._tape.nodes import Node
 
@@ -46,7 +47,11 @@ def of_the_output(failure: FailedOutput) -> Iterator[Hypothesis]:
         fitted = fit_number(failure, lambda value: failure.unchanged * value, 1.0, factor - 1)
         if fitted is not None:
             said = f"multiplying the right answer by {fitted.value:.7g}"
-            yield Hypothesis(Cause.WRONG_SCALE, said, _FIX, fitted.prediction, None, _ONE)
+            # Whatever goes wrong in a sum of the whole tensor, such as its norm, gives one factor too.
+            whole = any(math.prod(node.outputs[0].shape) == 1 for node in running_sums(failure))
+            yield Hypothesis(
+                Cause.WRONG_SCALE, said, _FIX, fitted.prediction, None, _INNER if whole else _ONE
+            )
 
 
 def of_each_part(failure: FailedOutput) -> Iterator[Hypothesis]:
@@ -83,10 +88,8 @@ def of_a_value(failure: FailedOutput) -> Iterator[Hypothesis]:
             continue
         fitted = fit_number(failure, functools.partial(_scaled, failure, site), 1.0, _STEP)
         if fitted is not None:
-            # A narrow sum that stalls loses about the same share each time, so the search must go on to it.
-            penalty = _MANY if node.kind is Kind.SUM else _INNER
             said = f"multiplying the result of {node.title} by {fitted.value:.6g}"
-            yield Hypothesis(Cause.WRONG_SCALE, said, _FIX, fitted.prediction, node.location, penalty)
+            yield Hypothesis(Cause.WRONG_SCALE, said, _FIX, fitted.prediction, node.location, _INNER)
 
 
 def of_a_term(failure: FailedOutput) -> Iterator[Hypothesis]:

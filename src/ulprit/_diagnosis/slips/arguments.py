@@ -99,7 +99,7 @@ def swapped(failure: FailedOutput) -> Iterator[Hypothesis]:
                 f"swapping {failure.named(one, other)}",
                 "take the arguments in the reference's order.",
             )
-            yield Hypothesis(Cause.WRONG_LAYOUT, said, fix, result, None, _BROAD)
+            yield Hypothesis(Cause.WRONG_FORMULA, said, fix, result, None, _BROAD)
 
 
 EXPERIMENTS = [Experiment(Rank.EDIT, run) for run in (whole_numbers, offset_weights, swapped)]

@@ -2,10 +2,8 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ from ulprit._budget.allowance import Floats
 from ulprit._diagnosis import injection
 from ulprit._diagnosis.candidates import Hypothesis
 from ulprit._diagnosis.failure import FailedOutput
-from ulprit._diagnosis.fitting import fit_number
+from ulprit._diagnosis.fitting import fit_number, squared_error
 from ulprit._diagnosis.injection import BFLOAT16, FLOAT16
 from ulprit._diagnosis.ranking import Experiment, Rank
 from ulprit._diagnosis.rotations import (
@@ -114,9 +112,7 @@ def base(failure: FailedOutput) -> Iterator[Hypothesis]:
     node, stated, predict = found
     fix = "take RoPE's base (rope_theta) and its scaling from the model's configuration."
 
-    def left(prediction: Floats | None) -> float:
-        return math.inf if prediction is None else np.square(failure.weighted(failure.got - prediction)).sum()
-
+    left = functools.partial(squared_error, failure)
     tried = {value: predict(value) for value in dict.fromkeys((stated.base, *_BASES))}
     said = (
         f"RoPE's frequencies are the plain powers of {stated.base:.10g}, not rescaled or rounded: using those"

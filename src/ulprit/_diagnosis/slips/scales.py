@@ -33,6 +33,8 @@ _MX_RULES: dict[str, injection.Change] = {
 }
 # The scale follows the maximum within this many ops, and fewer blocks than this fit several rules.
 _NEAR, _LEAST_BLOCKS = 24, 4
+# Of two that fit alike, a branch that was left out is likelier.
+_INNER = 0.03
 
 
 def _is_scale(node: Node, name: str) -> bool:
@@ -57,7 +59,7 @@ def inverted(failure: FailedOutput) -> Iterator[Hypothesis]:
                 )
                 result = injection.on_operand(failure, site, name, lambda x: 1 / x)
                 yield Hypothesis(
-                    Cause.WRONG_SCALE, f"the scale is inverted: {way}", fix, result, site[0].location
+                    Cause.WRONG_SCALE, f"the scale is inverted: {way}", fix, result, site[0].location, _INNER
                 )
 
 
