@@ -46,13 +46,7 @@ def test_embedding_backward_is_named_at_its_forward_line():
     )
 
 
-@pytest.mark.parametrize(
-    "spread",
-    [
-        0.25,
-        pytest.param(0, marks=pytest.mark.xfail(reason="the diagnosis fits a factor to one distinct value")),
-    ],
-)
+@pytest.mark.parametrize("spread", [0.25, 0])
 def test_embedding_backward_is_a_narrow_accumulator(spread):
     rows = functional.embedding(
         torch.zeros(4096, dtype=torch.long), randn(10, 8, dtype=BFLOAT).requires_grad_()

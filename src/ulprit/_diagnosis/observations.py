@@ -35,6 +35,17 @@ def _passing_input(failure: FailedOutput) -> str | None:
     return None
 
 
+def assumes_a_sign(failure: FailedOutput) -> bool:
+    """Whether it passes once an argument is positive, which is then no matter of size or of place."""
+    rng = np.random.default_rng(0)
+    edits = (np.abs, lambda x: rng.permutation(np.abs(x).reshape(-1)).reshape(x.shape))
+    for name in editing.float_arguments(failure.call):
+        others = (failure.rerun(failure.edit(edit, [name])) for edit in edits)
+        if all(other is not None and other.passes for other in others):
+            return True
+    return False
+
+
 def which_inputs(failure: FailedOutput) -> list[str]:
     return [f"The kernel passes with {found}." for found in filter(None, [failure.once(_passing_input)])]
 

@@ -6,11 +6,10 @@ import math
 import numpy as np
 from torch import Tensor
 
-from ulprit._diagnosis import injection, roughness
+from ulprit._diagnosis import injection, observations, roughness
 from ulprit._diagnosis.failure import FailedOutput
 from ulprit._tape import rounding
 from ulprit._tape.nodes import Node
-from ulprit._values import editing
 from ulprit.formats import Format
 
 _SHIFTS = (1, 2, 4, 6, 8, 12, 16, 24, 40, 64, 96)
@@ -62,12 +61,6 @@ def _passing_shift(failure: FailedOutput, sign: int, zeros: bool) -> int | None:
     return None
 
 
-def _by_sign(failure: FailedOutput) -> bool:
-    """Whether it passes on values that are as large, but positive. Small ones then only hide that fault."""
-    others = (failure.rerun(failure.edit(np.abs, [name])) for name in editing.float_arguments(failure.call))
-    return any(other is not None and other.passes for other in others)
-
-
 def _by_exact_scaling(failure: FailedOutput) -> tuple[int, str]:
     """Where the answer is merely scaled with the inputs, no formula and no rounding can tell their size."""
     at = int(np.argmax(np.nan_to_num(np.abs(failure.truth), posinf=0)))
@@ -104,7 +97,7 @@ def by_scaling(failure: FailedOutput) -> tuple[int, str]:
     zeros = 2 * (failure.got[lost] == 0).sum() > lost.sum()
     for sign in (1, -1) if zeros and np.median(np.abs(failure.truth[lost])) < _TINY else (-1, 1):
         if (shift := _passing_shift(failure, sign, zeros)) and not (
-            zeros and shift < 0 and _by_sign(failure)
+            zeros and shift < 0 and failure.once(observations.assumes_a_sign)
         ):
             return shift, (
                 f"{lost.sum():,} of the bad elements are zero, saturated or not finite, and the kernel "

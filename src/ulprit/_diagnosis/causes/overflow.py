@@ -21,9 +21,9 @@ from ulprit._values import editing
 from ulprit.formats import Format
 
 _FIX = "keep that value in a wider format, or scale it first (subtract the maximum, divide by the largest)."
-# An output's range is fitted to this many bad elements at least. No format ends below int8's 127 but fp4 and
-# its like, whose codes are outputs; a lower limit is a clamp in the formula.
-_LEAST, _NARROWEST, _FITTED = 4, 127, 0.05
+# An output's range is fitted to this many bad elements at least. A limit below int8's is a clamp in the
+# formula. A narrow sum that stalls stops at one value too, so the search must go on to that.
+_LEAST, _NARROWEST, _FITTED = 4, 127, 0.15
 
 
 def _saturate(format: Format, x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ulprit._diagnosis.dependencies import dependencies
 from ulprit._diagnosis.failure import FailedOutput, Mask
+from ulprit._diagnosis.observations import assumes_a_sign
 from ulprit._diagnosis.ranking import Experiment, Rank
 from ulprit._results.report import Diagnosis
 from ulprit._results.verdict import Cause
@@ -22,7 +23,8 @@ def _found(evidence: str) -> Diagnosis:
 
 def ignored(failure: FailedOutput) -> Iterator[Diagnosis]:
     push = failure.once(dependencies).ignored
-    if push is not None:
+    # A choice that goes wrong, as of experts, leaves zeros that nothing moves.
+    if push is not None and (failure.got[push.ignored].any() or not failure.once(assumes_a_sign)):
         yield _found(
             f"the kernel ignores {push.where(failure)}: changing it leaves {push.ignored.sum():,} bad "
             "elements as they are, although they depend on it."

@@ -48,7 +48,8 @@ def of_the_output(failure: FailedOutput) -> Iterator[Hypothesis]:
         if fitted is not None:
             said = f"multiplying the right answer by {fitted.value:.7g}"
             # Whatever goes wrong in a sum of the whole tensor, such as its norm, gives one factor too.
-            whole = any(math.prod(node.outputs[0].shape) == 1 for node in running_sums(failure))
+            alike = len(np.unique(failure.truth)) < _LEAST
+            whole = any(alike or math.prod(node.outputs[0].shape) == 1 for node in running_sums(failure))
             yield Hypothesis(
                 Cause.WRONG_SCALE, said, _FIX, fitted.prediction, None, _INNER if whole else _ONE
             )
