@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import ulprit
 
-SETS = ("core", "more", "fresh", "production", "reported", "shipped", "deciding")
+SETS = ("core", "more", "fresh", "production", "reported", "shipped", "deciding", "causes")
 
 # (atol, rtol), from each project's source
 TORCH = {"float32": (1e-5, 1.3e-6), "float16": (1e-5, 1e-3), "bfloat16": (1e-5, 1.6e-2)}
