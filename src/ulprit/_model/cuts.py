@@ -6,13 +6,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+import torch
 from torch import Tensor
 
+from ulprit import formats
 from ulprit._model.dumps import Dumped
 from ulprit._model.graph import Buffer, Place, Role, Step, View, whole
 from ulprit._model.layouts import Layout
 from ulprit._values import arrays, conversion
 from ulprit._values.arrays import Array
+
+_PLAIN = tuple(map(formats.get, ("float32", "bfloat16", "float16", "float64")))
+
+
+def _same_values(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or bool(((a == b) | b.isnan()).all())
 
 
 class Grounds(Enum):
@@ -52,14 +60,19 @@ class Cut:
         array, format = self.array(), self.view.format
         if self.tensor.slack is not None or not format.is_float:
             array = conversion.rounded(array, format)
-        fitting = conversion.exactly(array, format)
-        if fitting is None:
-            fitting = conversion.exactly(array, arrays.describe("float32")[0]) or array
-        return arrays.to_torch(fitting).to(self.buffer.device)
+        if not (array.format in _PLAIN and format in _PLAIN and not array.complex):
+            array = conversion.exactly(array, format) or conversion.exactly(array, _PLAIN[0]) or array
+            return arrays.to_torch(array).to(self.buffer.device)
+        # The same by PyTorch's casts, which are many times as fast.
+        given = arrays.to_torch(array).to(self.buffer.device)
+        casts = (given.to(dtype) for dtype in (self.view.dtype, torch.float32))
+        return next((x for x in casts if x is given or _same_values(x.to(given.dtype), given)), given)
 
     def storage(self, values: Tensor) -> Tensor:
         """The values as they lie in the buffer, with zeros for the rest of it."""
         view = self.view
+        if self.share == 1 and values.stride() == view.stride:
+            return values
         flat = values.new_zeros(self.buffer.size // view.dtype.itemsize)
         flat.as_strided(*view.layout).copy_(values)
         return flat

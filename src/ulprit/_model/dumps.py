@@ -47,13 +47,16 @@ class Dumped:
 @dataclass
 class Dump:
     tensors: list[Dumped]
-    from_module: bool = False
-    """Its names are the port's own module paths, and no claim that the model has the same."""
+    module: Module | None = None
+    """The port, if it was run here."""
     unread: dict[str, str] = field(default_factory=dict)
     """Why each of these gave no tensor, as the end of a sentence."""
     notes: list[str] = field(default_factory=list)
-    dtype: torch.dtype | None = None
-    """Of a module's weights."""
+
+    @property
+    def from_module(self) -> bool:
+        """Then its names are the port's own module paths, and no claim that the model has the same."""
+        return self.module is not None
 
 
 def held(name: str, array: Array) -> Dumped:
@@ -151,7 +154,7 @@ def _of_module(port: Module, model: Module, call: Call) -> Dump:
     capture = _Capture()
     with hooks.observing(port, capture.enter, capture.leave):
         output = call_kernel(port, precision.call_for(port, model, Inputs(*call).for_reference()))
-    dump = Dump([*capture.tensors(), *_results(output)], from_module=True, dtype=precision.dtype_of(port))
+    dump = Dump([*capture.tensors(), *_results(output)], port)
     if not capture.seen and any(hooks.uncompiled(port).children()):
         dump.notes.append(
             "The port ran no hook of its modules, so only its result was judged. "

@@ -133,10 +133,6 @@ class Step:
     changes: dict[Buffer, Buffer] = field(default_factory=dict)
     """For each buffer that it writes to, what that becomes."""
 
-    @property
-    def has_weights(self) -> bool:
-        return self.is_module or any(view.buffer.is_parameter for view in self.reads)
-
 
 class Role(Enum):
     """In the order in which places are preferred, where several hold the same values."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ulprit._error_model.sums import FLOAT32_ROUNDOFF, ONE_ROUNDING, RANDOM_WALK
 from ulprit._model.cuts import Cut, Cuts, NativeRun, stretch_to
-from ulprit._model.graph import Buffer, Graph, Role
+from ulprit._model.graph import Buffer, Graph, Role, Step
 from ulprit._results import text
 from ulprit._results.model import Token
 from ulprit._values import arrays
@@ -39,18 +39,23 @@ def find(graph: Graph, cuts: list[Cut]) -> Cut | None:
     return None
 
 
+def _terms(step: Step) -> int:
+    """About how many products it adds up for one result; 0 unless it applies a matrix of weights."""
+    shapes = [view.shape for view in step.reads if view.buffer.is_parameter and len(view.shape) > 1]
+    return max((shape[-2] for shape in shapes), default=int(step.is_module))
+
+
 def _noisy(cut: Cut, generator: torch.Generator, roundoff: float) -> Tensor:
     """One more rounding of what comes from weights changes all later roundings too."""
     run, steps = NativeRun(Cuts()), stretch_to([cut.place], Cuts()).steps
 
     def shake(buffer: Buffer) -> None:
         step = buffer.step
-        if step is None or step.copies or not step.has_weights:
+        if step is None or step.copies or not (terms := _terms(step)):
             return
         made = run.base(buffer)
         if made.is_floating_point() and made.itemsize > 1 and made.numel():
             x = made.float()
-            terms = max((min(view.shape) for view in step.reads if len(view.shape) == 2), default=1)
             size = x.square().mean(-1, keepdim=True).sqrt() if x.ndim else x.abs()
             own = max(roundoff, arrays.describe(made.dtype)[0].unit_roundoff)
             sigma = torch.hypot(

@@ -55,9 +55,9 @@ def _paired(model: Module, call: Call, dump: Dump, names: object, narrowed_to: t
 
 
 def pair(model: Module, call: Call, dump: Dump, names: object) -> Paired:
-    own = precision.dtype_of(model)
-    if precision.is_coarser(dump.dtype, own):
-        return _paired(model, call, dump, names, dump.dtype)
+    stated = None if dump.module is None else precision.dtype_of(dump.module)
+    if precision.is_coarser(stated, precision.dtype_of(model)):
+        return _paired(model, call, dump, names, stated)
     paired = _paired(model, call, dump, names, None)
     samples = ((cut.array(), cut.view.format, sample) for cut, sample in paired.own.items())
     shown = precision.dtype_shown(samples)

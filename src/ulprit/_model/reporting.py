@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ulprit._model import blame, logits, notes, sizes
+from ulprit._model import blame, logits, notes, sizes, weights
 from ulprit._model.blame import Suspicion
 from ulprit._model.cuts import Cut, Grounds
 from ulprit._model.dumps import Dump
@@ -32,14 +32,20 @@ def _of_port(diagnosis: Diagnosis) -> Diagnosis:
     return replace(diagnosis, evidence=diagnosis.evidence.replace("the kernel", "the port"))
 
 
-def _faults(paired: Paired, judge: Judge, found: list[Suspicion], reading: Reading) -> Iterator[Fault]:
+def _faults(
+    paired: Paired, dump: Dump, judge: Judge, found: list[Suspicion], reading: Reading
+) -> Iterator[Fault]:
     kinds: list[str] = []
     for suspicion in found:
         judged, kind = suspicion.judged, kind_of(suspicion.judged.cut.place.name)
         diagnoses: tuple[Diagnosis, ...] = ()
+        changed: list[tuple[str, bool]] = []
         if len(kinds) < FAULTS_TOLD or (kind not in kinds and len(kinds) < _MOST):
             kinds.append(kind)
-            diagnoses = tuple(map(_of_port, judge.diagnoses(judged, reading)))
+            read = (view for step in suspicion.steps for view in step.reads)
+            changed = [] if dump.module is None else list(weights.differences(dump.module, read))
+            if not any(quantised for _, quantised in changed):
+                diagnoses = tuple(map(_of_port, judge.diagnoses(judged, reading)))
         call = blame.layer(paired.graph, suspicion, diagnoses)
         sources = sorted(judged.stretch.cuts, key=lambda cut: cut.place.time)
         yield Fault(
@@ -48,6 +54,10 @@ def _faults(paired: Paired, judge: Judge, found: list[Suspicion], reading: Readi
             sources=tuple(cut.tensor.name for cut in sources),
             others=tuple(blame.others(call, suspicion.steps, diagnoses)),
             diagnoses=diagnoses,
+            remarks=(
+                *(f"The port's {phrase}." for phrase, _ in changed[:_HINTS]),
+                *[weights.QUANTISED] * any(quantised for _, quantised in changed),
+            ),
         )
 
 
@@ -123,7 +133,7 @@ def report(paired: Paired, dump: Dump, judge: Judge, judged: list[Judged], token
     results = [inheriting.get(one.cut, one) for one in judged]
     casts = any(one.reading is Reading.CAST_TABLES for one in results)
     reading = Reading.CAST_TABLES if casts else Reading.AS_DUMPED
-    faults = list(_faults(paired, judge, [one for one in suspicions if not one.after], reading))
+    faults = list(_faults(paired, dump, judge, [one for one in suspicions if not one.after], reading))
     outputs = [
         _named(one.output, cut)
         for one in results

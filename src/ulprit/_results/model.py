@@ -42,6 +42,7 @@ class Fault:
     others: tuple[str, ...]
     """Modules outside `layer` that may hold the fault too, since nothing of theirs was dumped."""
     diagnoses: tuple["Diagnosis", ...] = ()
+    remarks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +113,7 @@ def fault_lines(fault: Fault) -> list[str]:
     lines = [f"{text.title(fault.output)} was judged from {start}."]
     if fault.others:
         lines.append(f"The fault may also be in {text.listed(fault.others, 4)}: dump that too, to tell.")
-    return lines
+    return [*lines, *fault.remarks]
 
 
 def _resolution_line(depths: list[Depth]) -> str:
