@@ -134,6 +134,10 @@ class Rule:
     """Under any dispatch mode, PyTorch takes this argument's gradient by another formula, with other bits."""
     axes: Callable[[Arguments, int], Axes] | None = None
     """How it can be cut into parts that stand alone, given its result's rank."""
+    along_dim: bool = False
+    """It works along its `dim`, and apart on each place of the other axes. Sums, scans and selections all do."""
+    gathers: str | None = None
+    """The argument of which it copies only the elements that its indices name."""
     item: str | None = None
     """For a foreach op: the op on each item, if that has another name."""
     known_as: str | None = None

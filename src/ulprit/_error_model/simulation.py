@@ -97,7 +97,7 @@ class Simulation:
 
         def keep(refs: list[Ref]) -> None:
             steady = [ref.slot for ref in refs if ref.slot not in survey.dirty and not ref.slot.mutable]
-            self._known |= {slot: machine.memory[slot] for slot in steady}
+            self._known |= {slot: machine.memory[slot] for slot in steady if slot in machine.memory}
 
         def keep_what_runs_share(node: Node) -> None:
             facts = survey.facts[node.index]

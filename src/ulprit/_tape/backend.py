@@ -6,6 +6,7 @@ form of each of these, and no other change.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,9 +50,15 @@ def generator(seed: int) -> torch.Generator:
     return torch.Generator(device()).manual_seed(seed)
 
 
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    # NumPy asks for huge pages, which makes a large array several times cheaper to fill.
+    size = math.prod(shape) * dtype.itemsize
+    memory = torch.from_numpy(np.empty(size, np.uint8)) if size else torch.empty(0, dtype=torch.uint8)
+    return memory.view(dtype).view(shape)
+
+
 def empty_like(x: Tensor) -> Tensor:
     """For a float64 or complex128 tensor whose elements fill a block of memory."""
-    # NumPy asks for huge pages, which makes a large array several times cheaper to fill.
     memory = np.empty(x.numel(), np.complex128 if x.is_complex() else np.float64)
     return torch.from_numpy(memory).as_strided(x.shape, x.stride())
 

@@ -1,5 +1,6 @@
 """Runs a tape on float64 shadows of its storages."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,12 +9,16 @@ from torch import Tensor
 
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments, invoke, substitute
-from ulprit._tape import backend, rounding
-from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, is_real, wide
+from ulprit._tape import rounding
+from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, is_real, stored_view, wide
+from ulprit._tape.nodes import widen as widen
 
 Policy = Callable[[Node, Arguments], list[Tensor]]
 """Gives a node's results, and changes none of its arguments."""
 _PROMOTING = (Kind.ARITHMETIC, Kind.LIBRARY, Kind.JUMP, Kind.KINK, Kind.FFT)
+# Of an input with more elements than this, such as a paged cache, an op that reads under that share has only
+# what it reads widened.
+_LARGE, _SPARSE = 1 << 20, 1 / 4
 
 
 class ShapeChangedError(Exception):
@@ -37,13 +42,6 @@ def to_python(node: Node, arguments: Arguments) -> list[Tensor]:
     ]
 
 
-def widen(stored: Tensor) -> Tensor:
-    """A new tensor with the values of a stored one."""
-    if is_real(stored.dtype):
-        return backend.decode(stored)
-    return stored.view(wide(stored.dtype)).clone()
-
-
 def _view(base: Tensor, ref: Ref) -> Tensor:
     if ref.dtype.is_complex:
         stride = (*(2 * step for step in ref.stride), 1)
@@ -62,22 +60,49 @@ def _blank(slot: Slot) -> Tensor:
 
 class Machine:
     def __init__(
-        self, policy: Policy, known: dict[Slot, Tensor] | None = None, reads: Callable[[Node], bool] = bool
+        self,
+        policy: Policy,
+        known: dict[Slot, Tensor] | None = None,
+        reads: Callable[[Node], bool] = bool,
+        stored: dict[Slot, Tensor] | None = None,
     ) -> None:
-        """`known` gives slots their values. `reads` says whether the policy needs a node's arguments."""
-        self.policy, self._reads = policy, reads
+        """`known` gives slots their values. `reads` says whether the policy needs a node's arguments.
+
+        `stored` stands in for the slots' initial values, in their own dtype or widened, and is not changed.
+        """
+        self.policy, self._reads, self._stored = policy, reads, stored or {}
         self.memory: dict[Slot, Tensor] = dict(known or {})
 
-    def read(self, ref: Ref) -> Tensor:
-        slot = ref.slot
+    def _base(self, slot: Slot) -> Tensor:
         base = self.memory.get(slot)
         if base is None:
-            base = self.memory[slot] = _blank(slot) if slot.initial is None else widen(slot.initial)
-        if len(base) < slot.size:
+            base = self._stored.get(slot, slot.initial)
+            if base is None:
+                base = _blank(slot)
+            elif slot.mutable or base is slot.initial or base.dtype != wide(slot.dtype):
+                base = widen(base)
+            self.memory[slot] = base
+        if base.shape[0] < slot.size:
             base = self.memory[slot] = torch.cat([base, _blank(slot)[len(base) :]])
-        return _view(base, ref)
+        return base
 
-    def step(self, node: Node) -> list[Tensor]:
+    def held(self, slot: Slot, widened: bool = False) -> Tensor:
+        """A slot's values, in their stored dtype if they are not `widened` and nothing has needed them so."""
+        stored = None if widened or slot in self.memory else self._stored.get(slot, slot.initial)
+        return self._base(slot) if stored is None or len(stored) < slot.size else stored
+
+    def _unwidened(self, ref: Ref, read: Ref) -> Tensor | None:
+        """The stored view of a large input, if an op needs only as few of its elements as `read` has."""
+        slot = ref.slot
+        if slot.size <= _LARGE or slot in self.memory or ref.dtype.is_complex or ref.neg:
+            return None
+        return stored_view(self.held(slot), ref) if math.prod(read.shape) <= _SPARSE * slot.size else None
+
+    def read(self, ref: Ref) -> Tensor:
+        stored = self._unwidened(ref, ref)
+        return _view(self._base(ref.slot), ref) if stored is None else widen(stored)
+
+    def _arguments(self, node: Node) -> Arguments:
         promotes = node.kind in _PROMOTING and any(ref.real for ref in node.outputs)
 
         def resolve(value: Any) -> Any:
@@ -86,9 +111,15 @@ class Machine:
             # Left alone, PyTorch would promote integers to float32.
             return self.read(value).double() if promotes and not value.real else self.read(value)
 
-        arguments = {
-            name: substitute(resolve, value) for name, value in node.arguments.items() if self._reads(node)
-        }
+        arguments = dict(node.arguments)
+        for name in node.tensors:
+            gathers = name == node.rule.gathers and not node.written
+            stored = self._unwidened(arguments[name], node.outputs[0]) if gathers else None
+            arguments[name] = substitute(resolve, arguments[name]) if stored is None else stored
+        return arguments
+
+    def step(self, node: Node) -> list[Tensor]:
+        arguments = self._arguments(node) if self._reads(node) else {}
         try:
             results = self.policy(node, arguments)
         except (RuntimeError, IndexError, NotImplementedError) as error:
@@ -115,7 +146,7 @@ class Machine:
             self.memory[slot] = torch.empty(slot.size, dtype=wide(slot.dtype))
         elif any(r.slot is slot for r in node.inputs):
             result = result.clone()
-        self.read(ref).copy_(result)
+        _view(self._base(slot), ref).copy_(result)
 
     def run(
         self, nodes: list[Node], results: Iterable[Ref], after: Callable[[Node], None] | None = None

@@ -1,5 +1,6 @@
 """A recorded reference: storages, views of them, and the ops between them. Views need no op."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +18,10 @@ from ulprit.formats import Format
 
 CAST = "cast"
 """The name of a node that the reference makes by `.to` or `.copy_`."""
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+@functools.cache
 def wide(dtype: torch.dtype) -> torch.dtype:
     if not is_real(dtype):
         return torch.uint8 if dtype.is_floating_point else dtype
@@ -27,6 +30,18 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def component(dtype: torch.dtype) -> torch.dtype:
     return dtype.to_real() if dtype.is_complex else dtype
+
+
+def as_integers(stored: Tensor) -> Tensor:
+    """The same bits in a dtype that every op can move."""
+    return stored.view(_INTEGERS[stored.itemsize])
+
+
+def widen(stored: Tensor) -> Tensor:
+    """A new tensor with the values of a stored one."""
+    if is_real(stored.dtype):
+        return backend.decode(stored)
+    return stored.view(wide(stored.dtype)).clone()
 
 
 @dataclass(eq=False)
@@ -61,6 +76,11 @@ class Ref:
         return is_real(self.dtype)
 
 
+def stored_view(stored: Tensor, ref: Ref) -> Tensor:
+    """A view that is not complex, of a slot's values in any dtype."""
+    return stored.as_strided(ref.shape, ref.stride, stored.storage_offset() + ref.offset)
+
+
 @dataclass(eq=False)
 class Node:
     """One op. `arguments` are by the schema's names, with a `Ref` for each tensor."""
@@ -81,13 +101,16 @@ class Node:
     picked: Tensor | None = None
     """The indices that a selection gave in the reference's own run."""
     inputs: list[Ref] = field(init=False)
+    tensors: tuple[str, ...] = field(init=False)
+    """The arguments that hold `inputs`."""
     rule: Rule = field(init=False)
     """The cast that ends a formula bears the fused op's name, but has none of its facts."""
 
     def __post_init__(self) -> None:
         own = self.op is not None
         self.rule = ops.rule(self.name) if own else ops.CAST if self.name == CAST else Rule(self.name)
-        self.inputs = list(each(Ref, list(self.arguments.values())))
+        held = {name: refs for name, value in self.arguments.items() if (refs := list(each(Ref, value)))}
+        self.tensors, self.inputs = tuple(held), [ref for refs in held.values() for ref in refs]
 
     @property
     def title(self) -> str:
@@ -114,7 +137,10 @@ class Node:
         return True
 
     def call(self, arguments: Arguments) -> list[Tensor]:
-        """The exact results on float64 arguments, which are left unchanged. A cast may return its input."""
+        """The exact results on float64 arguments, which are left unchanged. A cast may return its input.
+
+        What it gathers from may be in its stored dtype.
+        """
         if self.kind is Kind.CAST:
             target, source = self.outputs[0], arguments["self"]
             if source.is_complex() and not target.dtype.is_complex and target.dtype != torch.bool:
@@ -134,6 +160,10 @@ class Node:
         if not backend.has_kernel(self.op):
             reason = self.rule.device_only or "it has no formula for these arguments"
             raise UnfollowableError(f"calls {self.title}, which runs only on a device: {reason}")
+        source = arguments[self.rule.gathers] if self.rule.gathers else None
+        if source is not None and source.dtype != wide(source.dtype):
+            gathered = invoke(self.op, arguments | {self.rule.gathers or "": as_integers(source)})
+            return [widen(gathered.view(source.dtype))]
         if self.written:
             arguments = arguments | {name: substitute(torch.clone, arguments[name]) for name in self.written}
         results = returned(self.op, invoke(self.op, arguments))

@@ -32,7 +32,7 @@ def _embedding_renorm(a: Arguments) -> Tensor:
 
 
 RULES = [
-    Rule("embedding", Kind.MOVE),
+    Rule("embedding", Kind.MOVE, gathers="weight"),
     Rule(
         "embedding_dense_backward",
         Kind.LINEAR,

@@ -35,8 +35,12 @@ RULES = [
     Rule("fill", Kind.MOVE, constant=True, overwrites=True, replaces=True),
     Rule("eye", Kind.MOVE),
     Rule("clone", Kind.MOVE, duplicates=True, elementwise=True, keeps_tails=True),
-    Rule("cat stack index_select gather", Kind.MOVE, keeps_tails=True),
-    Rule("index", Kind.MOVE, takes_masks=True, replaces=True, keeps_tails=True),
+    Rule("cat stack", Kind.MOVE, along_dim=True, keeps_tails=True),
+    Rule("index_select", Kind.MOVE, along_dim=True, gathers="self", vector_index=True, keeps_tails=True),
+    Rule("gather", Kind.MOVE, along_dim=True, gathers="self", keeps_tails=True),
+    Rule("index", Kind.MOVE, gathers="self", takes_masks=True, replaces=True, keeps_tails=True),
+    Rule("_unsafe_index take", Kind.MOVE, gathers="self"),
+    Rule("flip roll slice_scatter select_scatter", Kind.MOVE, along_dim=True),
     Rule("masked_select", Kind.MOVE, shaped_by_data=True, replaces=True),
     Rule("where", Kind.MOVE, fills=True, elementwise=True, replaces=True),
     Rule(
@@ -54,9 +58,9 @@ RULES = [
     Rule("abs", Kind.MOVE, complex_kind=Kind.LIBRARY),
     Rule("nan_to_num", Kind.MOVE, defaults=_largest_values, absorbs=True),
     Rule(
-        """_unsafe_index take masked_scatter flip roll rot90 repeat diag_embed block_diag neg copysign
-        index_copy index_fill slice_scatter select_scatter diagonal_scatter as_strided_scatter slice_backward
-        select_backward diagonal_backward complex conj_physical _conj_physical""",
+        """masked_scatter rot90 repeat diag_embed block_diag neg copysign index_copy index_fill
+        diagonal_scatter as_strided_scatter slice_backward select_backward diagonal_backward complex
+        conj_physical _conj_physical""",
         Kind.MOVE,
     ),
 ]

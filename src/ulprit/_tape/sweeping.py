@@ -1,0 +1,78 @@
+"""Runs a whole tape tile by tile, so that no more than its results and one tile are in memory."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ulprit._tape import backend
+from ulprit._tape.cutting import Cut, Piece, Tape
+from ulprit._tape.machine import Machine, Policy
+from ulprit._tape.nodes import Slot, stored_view, wide
+from ulprit._tape.tiling import Axis, Layout
+
+# A shared input of up to so many elements is widened once, and a larger one by each tile that reads it.
+_WIDENED_ONCE = 1 << 24
+
+
+class _Loop:
+    """The tiles of one axis. All but the last have one tape, and one loop over the next axis."""
+
+    def __init__(self, tape: Tape, axes: Sequence[Axis], extents: Sequence[int], level: int) -> None:
+        while level < len(axes) and extents[level] == axes[level].count:
+            level += 1
+        self.tape, self.level = tape, level
+        self.cut = Cut(tape, *axes[level]) if level < len(axes) else None
+        self.inner: dict[int, tuple[Piece, _Loop]] = {}
+        if self.cut is not None:
+            self.extent = extents[level]
+            for size in {self.extent, self.cut.count % self.extent} - {0}:
+                piece = self.cut.piece(size)
+                self.inner[size] = piece, _Loop(piece.tape, axes, extents, level + 1)
+
+
+def sweep(
+    tape: Tape,
+    axes: Sequence[Axis],
+    extents: Sequence[int],
+    policy: Policy,
+    advance: Callable[[float], None] = lambda _: None,
+) -> list[Tensor]:
+    """The tape's results. `advance` is told the share of each tile."""
+    results = [backend.empty(ref.shape, wide(ref.dtype)) for ref in tape.results]
+    layouts = [Layout(axes, number, ref.shape) for number, ref in enumerate(tape.results)]
+    share = 1 / math.prod(-(-axis.count // n) for axis, n in zip(axes, extents, strict=True))
+
+    def run(loop: _Loop, stored: dict[Slot, Tensor], targets: list[Tensor]) -> None:
+        machine, cut = Machine(policy, stored=stored), loop.cut
+        if cut is None:
+            machine.run(loop.tape.nodes, loop.tape.results)
+            for target, ref in zip(targets, loop.tape.results, strict=True):
+                target.copy_(machine.read(ref).reshape(target.shape))
+            advance(share)
+            return
+        machine.run(cut.shared, cut.borrowed)
+        shared = {
+            ref.slot: machine.held(ref.slot, ref.slot not in cut.divided and ref.slot.size <= _WIDENED_ONCE)
+            for ref in cut.borrowed
+        }
+        for start in range(0, cut.count, loop.extent):
+            size = min(loop.extent, cut.count - start)
+            piece, inner = loop.inner[size]
+            fed = {}
+            for slot, source, (dim, rounds) in piece.feeds:
+                units = torch.unflatten(
+                    stored_view(machine.held(source.slot), source), dim, (rounds, cut.count, -1)
+                )
+                fed[slot] = units.narrow(dim + 1, start, size).contiguous().view(-1)
+            narrowed = [
+                target.narrow(layout.dims[loop.level], start, size) if loop.level in layout.dims else target
+                for target, layout in zip(targets, layouts, strict=True)
+            ]
+            run(inner, shared | fed, narrowed)
+
+    with backend.replaying():
+        spread = [result.view(layout.shape) for result, layout in zip(results, layouts, strict=True)]
+        run(_Loop(tape, axes, extents, 0), {}, spread)
+    return results
