@@ -101,7 +101,9 @@ PASSING = {
     "matmul 1024^3": Case(matmul, matmul, lambda: randn((1024, 1024), (1024, 1024)), 4),
     "RMSNorm 2048 x 4096": Case(rms_norm_fused, rms_norm, lambda: randn((2048, 4096), 4096), 4),
     "SiLU-and-mul 2048 x 4096": Case(silu_and_mul_fused, silu_and_mul, lambda: randn((2048, 8192)), 4),
-    "causal attention 8 x 1024 x 64": Case(attention_fused, attention, lambda: randn(*[(8, 1024, 64)] * 3), 4),
+    "causal attention 8 x 1024 x 64": Case(
+        attention_fused, attention, lambda: randn(*[(8, 1024, 64)] * 3), 4
+    ),
     "scan 512 x 256": Case(scan, scan, scan_inputs, 80),
 }
 FAILING = {"GELU for SiLU, diagnosed": Case(gelu_and_mul, silu_and_mul, lambda: randn((2048, 8192)), 60)}

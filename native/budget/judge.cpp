@@ -115,7 +115,8 @@ class Judge {
 }  // namespace
 
 // judge(got, codec, truth, sigma, rule, ratios, allowances) -> (outside, counted, sum, squares, worst, worst_at)
-// `got` has one axis, of any stride. The sums are of errors in standard errors, signed away from zero,
+// `got` has one axis, of any stride, and `sigma` may have a stride of 0.
+// The sums are of errors in standard errors, signed away from zero,
 // over the elements that can err. `worst` is the largest error over allowance. The last two arguments
 // are None, or arrays to fill.
 ULPRIT_FUNCTION(judge) {
@@ -128,7 +129,10 @@ ULPRIT_FUNCTION(judge) {
     require(got.ndim() == 1, "the output must have one axis");
     const Codec codec(description, got);
     const Index size = got.size(), stride = got.stride(0);
-    const double *exact = truth.dense<double>(size), *spread = sigma.dense<double>(size);
+    constexpr Index kBlock = 512;
+    const bool even = size && sigma.ndim() == 1 && sigma.size() == size && sigma.itemsize() == 8 && !sigma.stride(0);
+    const std::vector<double> repeated(even ? kBlock : 0, even ? load<double>(sigma.data()) : 0.0);
+    const double *exact = truth.dense<double>(size), *spreads = even ? nullptr : sigma.dense<double>(size);
     std::optional<Buffer> ratios_buffer, allowances_buffer;
     double *ratios = nullptr, *allowances = nullptr;
     if (ratios_object != Py_None) {
@@ -139,19 +143,19 @@ ULPRIT_FUNCTION(judge) {
     {
         WithoutGil released;
         parallel_for(Index(tallies.size()), kChunksPerThread / 2, [&, rule](Index chunk) {
-            constexpr Index kBlock = 512;
             double values[kBlock];
             Judge judge(rule, ratios, allowances);
             for (Index at = chunk * kChunk, end = std::min(size, at + kChunk); at < end; at += kBlock) {
                 const Index length = std::min(kBlock, end - at);
                 codec.decode(got.data() + at * stride, stride, length, values);
                 const bool sampled = size <= kSampledFrom || std::uint32_t(at / kBlock * 0x9e3779b9u) >> 30 == 0;
+                const double* spread = even ? repeated.data() : spreads + at;
                 Index j = 0;
                 for (; j + 4 <= length; j += 4)
-                    judge.take(load<F64x4>(values + j), load<F64x4>(exact + at + j), load<F64x4>(spread + at + j), at + j, 4, sampled);
+                    judge.take(load<F64x4>(values + j), load<F64x4>(exact + at + j), load<F64x4>(spread + j), at + j, 4, sampled);
                 if (const Index rest = length - j)
                     judge.take(load_some(values + j, rest), load_some(exact + at + j, rest),
-                               load_some(spread + at + j, rest), at + j, rest, sampled);
+                               load_some(spread + j, rest), at + j, rest, sampled);
             }
             tallies[chunk] = judge.finish();
         });

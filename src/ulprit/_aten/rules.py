@@ -135,7 +135,7 @@ class Rule:
     axes: Callable[[Arguments, int], Axes] | None = None
     """How it can be cut into parts that stand alone, given its result's rank."""
     along_dim: bool = False
-    """It works along its `dim`, and apart on each place of the other axes. Sums, scans and selections all do."""
+    """It works along its `dim`, and apart on each place of the other axes, as all sums and scans do."""
     gathers: str | None = None
     """The argument of which it copies only the elements that its indices name."""
     item: str | None = None

@@ -11,6 +11,7 @@ from ulprit._budget.doubts import Doubt
 from ulprit._budget.expected import Expected
 from ulprit._budget.oracle import Oracle
 from ulprit._budget.resemblance import WorkingBudget
+from ulprit._budget.sampled import SampledOracle
 from ulprit._budget.stages import AllowanceStages, Measured, Stages
 from ulprit._error_model.choices import Choices
 from ulprit._error_model.program import Program, as_written
@@ -84,13 +85,9 @@ class DerivedBasis:
         honest = as_bits(estimate.flat(self.program.replay(as_written)[index], allowance.format))
         return None if allowance.admits(allowance.measure(honest)) else allowance.detail(honest)[0] > 1
 
-    @cached_property
-    def _hidden_work(self) -> str | None:
-        return self.program.hidden_work()
-
     def require_visible_work(self) -> None:
-        if self._hidden_work is not None:
-            raise UnfollowableError(self._hidden_work)
+        if (hidden := self.program.hidden_work()) is not None:
+            raise UnfollowableError(hidden)
 
 
 class _GivenBasis(DerivedBasis):
@@ -151,7 +148,9 @@ class _DecidingBasis(DerivedBasis):
 
 
 def derive(program: Program, conventions: Conventions | None = None) -> Oracle:
-    basis = DerivedBasis(program)
+    basis, conventions = DerivedBasis(program), conventions or Conventions()
+    if program.obstacle is None and program.tiling is not None:
+        return SampledOracle(basis, conventions, program, derive)
     if program.obstacle is None:
         try:
             if (decisions := joint.Decisions(program)).exist:
@@ -159,7 +158,7 @@ def derive(program: Program, conventions: Conventions | None = None) -> Oracle:
             basis.prepare()
         except UnfollowableError as error:
             basis.obstacle = str(error)
-    return Oracle(basis, conventions or Conventions())
+    return Oracle(basis, conventions)
 
 
 def program_of(oracle: Oracle) -> Program | None:

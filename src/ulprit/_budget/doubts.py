@@ -49,6 +49,11 @@ TIES = Doubt(
     "It is outside the budget only where ties allow more outcomes than could be tried. Return the indices "
     "too, or choose inputs with fewer ties.",
 )
+UNEVEN = Doubt(
+    DoubtKind.ESTIMATED,
+    "Its errors differ too much from tile to tile to be judged in parts, and there is not enough memory to "
+    "judge it whole. Use smaller inputs.",
+)
 
 
 def estimated(ops: list[str]) -> Doubt:

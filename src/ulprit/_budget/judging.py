@@ -109,6 +109,12 @@ def _notes(oracle: Oracle, found: Sequence[Assessment]) -> list[str]:
         for one in found
         if one.level == Level.WORKING
     ]
+    notes += [
+        f"The verdict on {one.expected.name} rests on {one.sampled:.2%} of its elements. The budget of the "
+        "rest is estimated from theirs, and so is the count of those outside it."
+        for one in found
+        if one.level is None and one.measure.outside and one.sampled < 1
+    ]
     if left_out := [item.name for item in oracle.numeric if all(one.expected is not item for one in found)]:
         notes.append(f"Not judged, since the kernel trains no such parameter: {text.listed(left_out, 8)}.")
     if estimated := oracle.basis.estimated_ops:

@@ -50,6 +50,8 @@ class Assessment:
     """At the second level: how many times the first level's budget the errors are."""
     objection: Objection | None = None
     """Why the second level does not admit it."""
+    sampled: float = 1.0
+    """The share of the elements that the mean and the root mean square are of."""
 
     @property
     def verdict(self) -> Verdict:

@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from ulprit._aten.schemas import Arguments, each
 from ulprit._contract import Contract
-from ulprit._error_model import ambiguity, storing
+from ulprit._error_model import ambiguity, scale, storing
 from ulprit._error_model.choices import Choices
 from ulprit._error_model.simulation import Simulation
 from ulprit._error_model.survey import Survey
@@ -25,10 +26,13 @@ from ulprit._error_model.working import WorkingPrecision
 from ulprit._errors import UsageError
 from ulprit._runtime.seeding import keeping_random_state
 from ulprit._tape import backend, rounding
+from ulprit._tape.cutting import Tape
 from ulprit._tape.machine import Machine, Policy, ShapeChangedError
 from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, prune, wide
 from ulprit._tape.record import Recorder
 from ulprit._tape.storages import raw
+from ulprit._tape.sweeping import sweep
+from ulprit._tape.tiling import Layout, Tiling, Units
 from ulprit._values import arrays, trees
 from ulprit._values.calls import Call, arrays_of
 from ulprit._values.copies import Inputs, WholeStorageError
@@ -103,6 +107,8 @@ class Program:
         """`is_scratch` says, by its label, whether changes to an argument are no results."""
         self.reference, self.inputs, self.contract = reference, inputs, contract
         self._seed, self._is_scratch = seed, is_scratch
+        self._whole: Program | None = None
+        """The program that this is a part of."""
         self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._first = self._record_first()
         self.results, self.arguments = self._first.results, self._first.arguments
@@ -112,18 +118,58 @@ class Program:
         """The tape of the reference's own run. It is `nodes`, unless the path depends on the values."""
         self.truth: list[Tensor] = []
         self.choices = Choices()
+        self.tiling: Tiling | None = None
+        """Set for a large tape that can be cut. Only `truth` is then computed for the whole, until more is asked."""
         if self.obstacle is None:
             try:
-                self.nodes = self.recorded = prune(self._first.recorder.nodes, self._first.refs)
-                self.as_written = self._simulation(None)
-                self.nodes, self.truth = self.as_written.nodes, self.as_written.truth
-                self._refuse_ambiguity()
+                self._follow(prune(self._first.recorder.nodes, self._first.refs))
             except UnfollowableError as error:
                 self.obstacle = str(error)
 
     def as_first_read(self, held: Tensor) -> Tensor | None:
         """A tensor that the reference holds, as it was then. None if the reference does not read it."""
         return self._first.recorder.storages.as_first_read(held)
+
+    def _follow(self, nodes: list[Node], whole: bool = False) -> None:
+        self.nodes = self.recorded = nodes
+        self.tiling = (
+            None if whole or len(self.tape.results) < len(self._numeric) else scale.tiling_of(self.tape)
+        )
+        if self.tiling is not None:
+            scale.require_room(self.tape, swept=True)
+            self.truth = sweep(self.tiling, exactly)
+            return
+        self.nodes, self.truth = self.as_written.nodes, self.as_written.truth
+        self._refuse_ambiguity()
+
+    @property
+    def tape(self) -> Tape:
+        return Tape(self.nodes, self._first.refs)
+
+    @property
+    def _numeric(self) -> list[Result]:
+        return [result for result in self.results if result.source is not None]
+
+    @cached_property
+    def as_written(self) -> Simulation:
+        return self._simulation(None)
+
+    def part(self, units: Units) -> "Program":
+        """The program that gives only these units of the results. Its tape is cut from this one's."""
+        assert self.tiling is not None
+        tape, part = self.tiling.part(units), copy.copy(self)
+        layouts = [Layout(self.tiling.axes, i, ref.shape) for i, ref in enumerate(self.tape.results)]
+        part.results = [
+            Result(result.name, result.path, layout.take_tensor(result.value, units), ref)
+            for result, layout, ref in zip(self._numeric, layouts, tape.results, strict=True)
+        ]
+        inputs = {ref.slot: ref for node in tape.nodes for ref in node.inputs if ref.slot.initial is not None}
+        part.arguments = {f"input {i}": ref for i, ref in enumerate(inputs.values())}
+        part._first = dataclasses.replace(self._first, results=part.results)
+        part._whole = self
+        vars(part).pop("as_written", None)
+        part._follow(tape.nodes, whole=True)
+        return part
 
     def on(self, call: Call, **contract: Any) -> "Program":
         """The same reference on other arguments, or under a changed contract."""
@@ -223,6 +269,7 @@ class Program:
         return {arrays.describe(slot.dtype)[0] for slot in slots}
 
     def _simulation(self, working: Format | None, live: bool = False) -> Simulation:
+        scale.require_room(self.tape)
         formats = self.input_formats
         plan = (
             {}
@@ -271,7 +318,7 @@ class Program:
     @property
     def live(self) -> bool:
         """Whether its path depends on its values, so that the reference itself runs beside each replay."""
-        return self.obstacle is None and self.as_written.live
+        return self.obstacle is None and self.tiling is None and self.as_written.live
 
     @property
     def opaque(self) -> list[str]:
@@ -291,6 +338,10 @@ class Program:
 
     def hidden_work(self) -> str | None:
         """Runs the reference again, watching for work that no op does. Says what it saw, if anything."""
+        return (self._whole or self)._hidden_work
+
+    @cached_property
+    def _hidden_work(self) -> str | None:
         with keeping_random_state([]):
             random.random(), np.random.random()
             again = self._record(Recorder(verify=True))

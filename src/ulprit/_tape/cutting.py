@@ -213,6 +213,8 @@ class Piece:
         self._cut, self._size = cut, size
         self._slots: dict[Slot, Slot] = {}
         self._windows: dict[tuple[Ref, Place], Slot] = {}
+        self._made = {ref.slot for node in split for ref in node.outputs}
+        """Any other slot is an input, or is made by the shared ops of an earlier cut."""
         self.feeds: list[Feed] = []
         nodes = []
         for node in filter(split.__contains__, cut.tape.nodes):
@@ -233,7 +235,7 @@ class Piece:
             shape = whole.size // (count * step), count, step
             self._slots[whole] = (
                 Slot(whole.dtype, whole.size // count * self._size, None, whole.mutable)
-                if whole.initial is None
+                if whole.initial is None and whole in self._made
                 else self._fed(Ref(whole, whole.dtype, shape, _row_major(shape), 0), Place(1), whole.mutable)
             )
         return self._slots[whole]

@@ -32,6 +32,11 @@ def raw(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
+def _same_bytes(a: Tensor, b: Tensor) -> bool:
+    # On the host, `torch.equal` takes one byte at a time.
+    return arrays.same_bits(a, b) if a.is_cpu else torch.equal(a, b)
+
+
 @dataclass
 class _Entry:
     pin: StorageWeakRef
@@ -87,7 +92,7 @@ class Storages:
             self.outside[key] = raw(tensor), raw(tensor).clone()
             return self.create(tensor, self.outside[key][1])
         entry = self._entries[key]
-        if entry.seen is not None and not torch.equal(entry.seen, raw(tensor)[: len(entry.seen)]):
+        if entry.seen is not None and not _same_bytes(entry.seen, raw(tensor)[: len(entry.seen)]):
             raise UnfollowableError("has a tensor changed by a raw memory write or by another thread")
         size = tensor.untyped_storage().nbytes() // dtype.itemsize
         if dtype not in entry.slots:

@@ -1,19 +1,25 @@
 """Runs a whole tape tile by tile, so that no more than its results and one tile are in memory."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ulprit._runtime import terminal
 from ulprit._tape import backend
 from ulprit._tape.cutting import Cut, Piece, Tape
 from ulprit._tape.machine import Machine, Policy
 from ulprit._tape.nodes import Slot, stored_view, wide
-from ulprit._tape.tiling import Axis, Layout
+from ulprit._tape.tiling import Axis, Layout, Tiling
 
 # A shared input of up to so many elements is widened once, and a larger one by each tile that reads it.
-_WIDENED_ONCE = 1 << 24
+_WIDENED_ONCE = 1 << 22
+# A tile of this much work stays in the processor's cache. Each node needs that much to outweigh its call.
+_CACHED, _FOR_EACH_NODE = 1 << 20, 1 << 16
+# Tiles are not made so small that together they have this many times the tape's work, unless to get below
+# that size.
+_REPEATED, _LARGEST = 1.25, 1 << 23
 
 
 class _Loop:
@@ -32,14 +38,20 @@ class _Loop:
                 self.inner[size] = piece, _Loop(piece.tape, axes, extents, level + 1)
 
 
-def sweep(
-    tape: Tape,
-    axes: Sequence[Axis],
-    extents: Sequence[int],
-    policy: Policy,
-    advance: Callable[[float], None] = lambda _: None,
-) -> list[Tensor]:
-    """The tape's results. `advance` is told the share of each tile."""
+def _extents(tiling: Tiling) -> list[int]:
+    extents, whole = tiling.counts, tiling.work(tiling.counts)
+    for half in tiling.halvings():
+        work, tiles = tiling.work(extents), math.prod(tiling.counts) / math.prod(half)
+        fits = work <= max(_CACHED, _FOR_EACH_NODE * len(tiling.tape.nodes))
+        if work <= _LARGEST and (fits or tiling.work(half) * tiles > _REPEATED * whole):
+            break
+        extents = half
+    return extents
+
+
+def sweep(tiling: Tiling, policy: Policy) -> list[Tensor]:
+    """The tape's results."""
+    tape, axes, extents = tiling.tape, tiling.axes, _extents(tiling)
     results = [backend.empty(ref.shape, wide(ref.dtype)) for ref in tape.results]
     layouts = [Layout(axes, number, ref.shape) for number, ref in enumerate(tape.results)]
     share = 1 / math.prod(-(-axis.count // n) for axis, n in zip(axes, extents, strict=True))
@@ -72,7 +84,7 @@ def sweep(
             ]
             run(inner, shared | fed, narrowed)
 
-    with backend.replaying():
+    with backend.replaying(), terminal.progress("Computing the exact answer", 1, patient=True) as advance:
         spread = [result.view(layout.shape) for result, layout in zip(results, layouts, strict=True)]
         run(_Loop(tape, axes, extents, 0), {}, spread)
     return results

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ulprit._tape.cutting import Cut, Place, Tape, UncuttableError, without_shape_arguments
-from ulprit._tape.nodes import Node, Ref, Slot, wide
+from ulprit._tape.nodes import Node, Ref, Slot, as_integers, wide
 
 Units = Sequence[NDArray[np.int64]]
 """For each axis, the sorted numbers of some of its units. A part is all their combinations."""
@@ -147,21 +148,14 @@ class Tiling:
             self._divided.append(divided)
         return bool(options)
 
-    def extents(
-        self, work: float, within: Sequence[int] | None = None, repeated: float = math.inf
-    ) -> list[int]:
-        """Halves a tile until it has this little work, or all tiles together have `repeated` times the tape's."""
-        extents, whole = list(within or self.counts), self.work(self.counts)
-        while (now := self.work(extents)) > work:
-            halves = [[*extents[:i], -(-n // 2), *extents[i + 1 :]] for i, n in enumerate(extents) if n > 1]
-            half = min(halves, key=self.work, default=extents)
-            left = self.work(half)
-            if left > (1 - _SAVING) * now or left * math.prod(self.counts) > repeated * whole * math.prod(
-                half
-            ):
-                break
-            extents = half
-        return extents
+    def halvings(self, extents: Sequence[int] | None = None) -> Iterator[list[int]]:
+        """Ever smaller tiles, each the half of the last that has least work."""
+        last = list(extents or self.counts)
+        while halves := [[*last[:i], -(-n // 2), *last[i + 1 :]] for i, n in enumerate(last) if n > 1]:
+            half = min(halves, key=self.work)
+            if self.work(half) > (1 - _SAVING) * self.work(last):
+                return
+            yield (last := half)
 
     def part(self, units: Units) -> Tape:
         tape = self.tape
@@ -204,6 +198,21 @@ class Layout:
     def take(self, array: NDArray[Any], units: Units) -> NDArray[Any]:
         part = np.ascontiguousarray(array.reshape(self.shape)[self._index(units)])
         return part.reshape(self.part_shape(units))
+
+    def take_tensor(self, tensor: Tensor, units: Units) -> Tensor:
+        if not self.dims:
+            return tensor
+        part = as_integers(tensor.resolve_neg()).reshape(self.shape)
+        for i, dim in self.dims.items():
+            part = part.index_select(dim, torch.from_numpy(units[i]).to(part.device))
+        return part.reshape(self.part_shape(units)).view(tensor.dtype)
+
+    def place(self, at: int, units: Units) -> int:
+        """The flat index in the whole of a part's element."""
+        own = {dim: units[i] for i, dim in self.dims.items()}
+        index = np.unravel_index(at, [len(own[dim]) if dim in own else n for dim, n in enumerate(self.shape)])
+        whole = [own[dim][i] if dim in own else i for dim, i in enumerate(index)]
+        return int(np.ravel_multi_index(whole, self.shape)) if whole else 0
 
     def put(self, array: NDArray[Any], units: Units, values: NDArray[Any]) -> None:
         lengths = {dim: len(units[i]) for i, dim in self.dims.items()}

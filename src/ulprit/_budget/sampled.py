@@ -1,0 +1,182 @@
+"""The oracle of a large program: every element is judged, but noise is simulated only for parts.
+
+The ordinary oracle judges a sample. If that passes, all other elements are held to a floor of their budget, and
+the tiles that miss it get a budget of their own. A tile that misses that too joins the sample, which is judged
+again: so a bug is always one that the ordinary oracle has found. What parts cannot settle is left to the whole.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ulprit._budget import doubts, estimate, parts
+from ulprit._budget.allowance import Allowance, as_bits
+from ulprit._budget.basis import Basis
+from ulprit._budget.conventions import Conventions
+from ulprit._budget.oracle import Assessment, Oracle
+from ulprit._budget.screen import LargeOutput, Screen
+from ulprit._error_model import scale
+from ulprit._error_model.program import Program
+from ulprit._results.verdict import Level, Verdict
+from ulprit._runtime import terminal
+from ulprit._tape.tiling import Units
+from ulprit._values import arrays
+from ulprit._values.arrays import Array
+
+# A tile may miss its budget alone and pass within the sample, by the chance of other noise or at the second
+# level. After so many such tiles, the sample is not like the rest.
+_MOST_JOINED = 4
+
+
+class _Outcome(NamedTuple):
+    found: list[Assessment]
+    settled: bool
+    """If not, a larger sample may come to another verdict."""
+
+
+class SampledOracle(Oracle):
+    def __init__(
+        self,
+        basis: Basis,
+        conventions: Conventions,
+        program: Program,
+        derive: Callable[[Program, Conventions], Oracle],
+    ) -> None:
+        super().__init__(basis, conventions)
+        assert program.tiling is not None
+        self._program, self._tiling, self._derive = program, program.tiling, derive
+        self._samples, self._oracles = parts.samples(self._tiling), dict[int, Oracle]()
+        self._outputs = [
+            LargeOutput(self._tiling.axes, i, item, estimate.flat(truth, arrays.describe(item.dtype)[0]))
+            for i, (item, truth) in enumerate(zip(self.numeric, program.truth, strict=True))
+        ]
+        self._owns = [arrays.as_array(r.value) for r in program.results if r.source is not None]
+        self._owns = [own._replace(bits=np.asarray(own.bits, order="C")) for own in self._owns]
+
+    def _part(self, units: Units) -> Oracle:
+        oracle = self._derive(self._program.part(units), self.conventions)
+        oracle.require_truth()
+        return oracle
+
+    def _sample(self, number: int) -> Oracle:
+        if number not in self._oracles:
+            self._oracles[number] = self._part(self._samples[number])
+        return self._oracles[number]
+
+    def _cut(self, gots: list[Array], units: Units) -> list[Array]:
+        return [output.part_of(got, units) for output, got in zip(self._outputs, gots, strict=True)]
+
+    @cached_property
+    def _own_run(self) -> _Outcome:
+        return self._by_parts(self._owns)
+
+    @property
+    def reference_is_unstable(self) -> bool:
+        return any(
+            one.level != Level.AS_WRITTEN and one.doubt != doubts.FLOAT64 for one in self._own_run.found
+        )
+
+    def truth(self, index: int) -> Array:
+        truth, format = self._outputs[index].truth, self._owns[index].format
+        return as_bits(Allowance(format, self.basis.contract, truth, truth, False).nearest(truth))
+
+    def assess(self, gots: list[Array]) -> list[Assessment]:
+        fits = scale.shortage(self._program.tape) is None
+        # It would fail too if a cut had changed what the tape computes.
+        if self.reference_is_unstable:
+            if fits:
+                return super().assess(gots)
+            self.basis.require_visible_work()
+        same = all(map(arrays.same_bits, gots, self._owns))
+        found, settled = self._own_run if same else self._by_parts(gots)
+        if not settled and fits:
+            return super().assess(gots)
+        return [
+            replace(one, own_run=own.own_run) for one, own in zip(found, self._own_run.found, strict=True)
+        ]
+
+    def excerpt(self, found: list[Assessment], worst: Assessment) -> tuple[Oracle, list[Assessment]]:
+        """A small part that holds the worst element of one of `found`, judged by itself."""
+        layout, units = self._outputs[worst.index].layout, self._samples[0]
+        units = parts.joined(units, layout.units_of(max(worst.measure.worst_at, 0), len(units)))
+        gots = {one.index: one.got for one in found}
+        oracle, whole = self._part(units), [gots.get(i) or self.truth(i) for i in range(len(self._outputs))]
+        return oracle, oracle.assess(self._cut(whole, units))
+
+    def _by_parts(self, gots: list[Array]) -> _Outcome:
+        for number, units in enumerate(self._samples):
+            outcome = self._from(self._sample(number), units, gots)
+            if outcome.settled:
+                break
+        return outcome
+
+    def _screens(self, oracle: Oracle, units: Units, gots: list[Array]) -> list[Screen]:
+        found = oracle.assess(self._cut(gots, units))
+        wholes = [
+            None if one.allowance.whole is None else arrays.as_array(truth).bits.reshape(-1)
+            for one, truth in zip(found, self._program.truth, strict=True)
+        ]
+        rows = zip(self._outputs, gots, found, wholes, strict=True)
+        return [Screen(output, got, one, units, whole) for output, got, one, whole in rows]
+
+    def _from(self, oracle: Oracle, units: Units, gots: list[Array]) -> _Outcome:
+        for _ in range(_MOST_JOINED + 1):
+            screens = self._screens(oracle, units, gots)
+            passing = [screen for screen in screens if screen.found.level is not None]
+            for screen in passing:
+                screen.lay_floor()
+            settled = all(s.found.doubt in (None, doubts.FLOAT64) for s in screens) and all(
+                screen.is_typical() for screen in passing if screen.found.level == Level.AS_WRITTEN
+            )
+            culprit = self._culprit(passing, units, gots)
+            if culprit is None:
+                bug = any(screen.found.verdict == Verdict.BUG for screen in screens)
+                return _Outcome([screen.assessment() for screen in screens], settled or bug)
+            units = parts.joined(units, culprit)
+            oracle = self._part(units)
+        found = [screen.assessment() for screen in screens]
+        return _Outcome([replace(one, doubt=one.doubt or doubts.UNEVEN) for one in found], False)
+
+    def _culprit(self, screens: list[Screen], sample: Units, gots: list[Array]) -> list[int] | None:
+        """A unit with an element outside the budget of the level that the sample has reached."""
+        if not any(screen.measure.outside for screen in screens):
+            return None
+        suspicion = np.zeros(self._tiling.counts)
+        for screen in screens:
+            screen.note_suspects(suspicion)
+        suspicion[np.ix_(*sample)] = 0
+        with terminal.progress("Deriving the budget", np.count_nonzero(suspicion), patient=True) as advance:
+            for units in parts.covering(self._tiling, suspicion):
+                oracle, cut = self._part(units), self._cut(gots, units)
+                # Tiles that were picked for their errors say nothing by the mean or the size of those.
+                firsts = oracle.basis.as_written.settle(cut)
+                found = (
+                    oracle.assess(cut)
+                    if any(firsts[s.found.index].measure.outside for s in screens)
+                    else None
+                )
+                for screen in screens:
+                    index, known = screen.found.index, firsts[screen.found.index].allowance
+                    if found is not None and firsts[index].measure.outside:
+                        if found[index].level not in (Level.AS_WRITTEN, screen.found.level):
+                            return self._worst_unit(
+                                index, units, firsts[index].measure.worst_at, suspicion, screen
+                            )
+                        known = found[index].allowance
+                    screen.enter(known, units)
+                advance(np.count_nonzero(suspicion[np.ix_(*units)]))
+        return None
+
+    def _worst_unit(
+        self, index: int, units: Units, at: int, suspicion: np.ndarray, screen: Screen
+    ) -> list[int]:
+        """At the second level, most elements may miss the first level's budget, so the floor points the way."""
+        if screen.found.level == Level.AS_WRITTEN:
+            return self._outputs[index].unit_of(at, units)
+        grid = suspicion[np.ix_(*units)]
+        return [
+            int(own[i]) for own, i in zip(units, np.unravel_index(grid.argmax(), grid.shape), strict=True)
+        ]

@@ -1,0 +1,99 @@
+"""From the standard errors of a sample of an output to those of its other elements.
+
+They mostly go with each element's own size, or with that of its neighbours. Where the sample shows that one of
+these holds closely, its least ratio gives a floor for the rest. Otherwise the floor is zero.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ulprit._budget.allowance import Allowance, Floats
+
+# A neighbourhood is up to this many elements of a row, whose mean size is then known to a tenth.
+_NEIGHBOURS = 64
+# In the mean size of a neighbourhood, an outlier counts as this many times that mean.
+_OUTLIER = 4.0
+# The share of the sample that may lie beyond a trend's least or greatest ratio.
+_TAIL = 0.01
+# A trend holds closely if its least ratio is this share of its usual one. Estimates from four runs scatter
+# down to a half; sizes that have nothing to do with each other give a sixtieth.
+_CLOSE = 1 / 3
+
+
+class _Trend(NamedTuple):
+    sizes: Callable[[], Floats]
+    least: float
+    usual: float
+    greatest: float
+
+    @property
+    def closeness(self) -> float:
+        return self.least / self.usual if self.usual else 0.0
+
+
+def _sizes(values: Floats) -> Floats:
+    sizes: Floats = np.abs(values)
+    return sizes if np.isfinite(sizes.sum()) else np.nan_to_num(sizes, copy=False, posinf=0)
+
+
+def _around(truth: Floats, shape: tuple[int, ...]) -> Floats:
+    """The mean size of each element's neighbours, and less in a column that is small in every row."""
+    width = (shape or (1,))[-1]
+    sizes, starts = (
+        _sizes(truth).reshape(-1, width),
+        np.arange(0, width, -(-width // -(-width // _NEIGHBOURS))),
+    )
+    counts = np.diff(starts, append=width)
+
+    def means() -> Floats:
+        return np.repeat(np.add.reduceat(sizes, starts, 1) / counts, counts, 1)
+
+    np.minimum(sizes, _OUTLIER * means(), out=sizes)
+    around = means()
+    columns = np.divide(sizes, around, out=sizes, where=around > 0).mean(0)
+    around *= np.minimum(columns / max(float(np.median(columns)), math.ulp(0)), 1)
+    return around.reshape(-1)
+
+
+class Trends:
+    """`take` gives the sample's elements of a flat array like `truth`."""
+
+    def __init__(
+        self, truth: Floats, shape: tuple[int, ...], sample: Allowance, take: Callable[[Floats], Floats]
+    ) -> None:
+        self._truth, self._shape, self._sample, self._take = truth, shape, sample, take
+
+    def _fit(self, sampled: Floats, sizes: Callable[[], Floats]) -> _Trend:
+        known = (sampled > 0) & np.isfinite(self._sample.sigma)
+        ratios = self._sample.sigma[known] / sampled[known] if known.any() else np.zeros(1)
+        return _Trend(sizes, *map(float, np.quantile(ratios, (_TAIL, 0.5, 1 - _TAIL), method="lower")))
+
+    def _candidates(self) -> Iterator[_Trend]:
+        own = self._fit(_sizes(self._take(self._truth)), lambda: _sizes(self._truth))
+        yield own
+        if own.closeness < _CLOSE:
+            around = _around(self._truth, self._shape)
+            yield self._fit(self._take(around), lambda: around)
+
+    def _best(self) -> _Trend:
+        with np.errstate(all="ignore"):
+            return max(self._candidates(), key=lambda trend: trend.closeness)
+
+    @property
+    def nothing(self) -> Floats:
+        return np.broadcast_to(np.float64(0), self._truth.shape)
+
+    @cached_property
+    def floor(self) -> Floats:
+        """About the least that each standard error can be."""
+        trend = None if self._sample.discrete else self._best()
+        return self.nothing if trend is None or trend.closeness < _CLOSE else trend.sizes() * trend.least
+
+    def estimate(self) -> Floats:
+        """Enough for an honest error to be within it. For counts and pictures, and for no verdict."""
+        trend = self._best()
+        return trend.sizes() * (trend.usual if trend.closeness >= _CLOSE else trend.greatest)
