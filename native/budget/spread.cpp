@@ -10,6 +10,8 @@ constexpr Index kNeighbours = 32;
 // Among estimates of one variance from four or more runs, the mean is about 1.3 times the geometric mean.
 constexpr double kAlike = 2.0;
 constexpr double kPooledShare = 0.5;
+// Four runs leave an estimate this many times too low once in 2,000. A lower one is of a smaller element.
+constexpr double kMostRaised = 32.0;
 
 // The mean of the values if they look like estimates of one number, else 0.
 double common_level(const double* values) {
@@ -67,7 +69,7 @@ ULPRIT_FUNCTION(standard_errors) {
                 }
                 for (Index i = at; i < std::min(end, at + kNeighbours); i += 4) {
                     const F64x4 own = load_some(sums + i, end - i), t = load_some(exact + i, end - i);
-                    const F64x4 floor = keep(own > 0, (absolute + relative * t * t) * kPooledShare);
+                    const F64x4 floor = vmin((absolute + relative * t * t) * kPooledShare, own * kMostRaised);
                     store_some(to + i, end - i, root(vmax(floor, own) * (1.0 / runs)));
                     positive -= own > 0;
                     unbounded -= own == kInfinity;

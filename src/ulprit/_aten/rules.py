@@ -136,6 +136,8 @@ class Rule:
     """How it can be cut into parts that stand alone, given its result's rank."""
     along_dim: bool = False
     """It works along its `dim`, and apart on each place of the other axes, as all sums and scans do."""
+    trailing: Callable[[Arguments], int] | None = None
+    """It works on so many last axes, and apart on each place of the others."""
     gathers: str | None = None
     """The argument of which it copies only the elements that its indices name."""
     item: str | None = None

@@ -1,8 +1,9 @@
 """The oracle of a large program: every element is judged, but noise is simulated only for parts.
 
-The ordinary oracle judges a sample. If that passes, all other elements are held to a floor of their budget, and
-the tiles that miss it get a budget of their own. A tile that misses that too joins the sample, which is judged
-again: so a bug is always one that the ordinary oracle has found. What parts cannot settle is left to the whole.
+The ordinary oracle judges a sample. If that passes, all other elements are held to a floor of their budget,
+and the tiles that miss it get a budget of their own. A tile that misses that too joins the sample, which is
+judged again: so a bug is always one that the ordinary oracle has found. What parts cannot settle is left to
+the whole.
 """
 
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from ulprit._budget.basis import Basis
 from ulprit._budget.conventions import Conventions
 from ulprit._budget.oracle import Assessment, Oracle
 from ulprit._budget.screen import LargeOutput, Screen
+from ulprit._budget.stages import measured
 from ulprit._error_model import scale
 from ulprit._error_model.program import Program
 from ulprit._results.verdict import Level, Verdict
@@ -29,12 +31,23 @@ from ulprit._values.arrays import Array
 # A tile may miss its budget alone and pass within the sample, by the chance of other noise or at the second
 # level. After so many such tiles, the sample is not like the rest.
 _MOST_JOINED = 4
+# It looks for patterns in half as many elements, and has most power if they come from many rows.
+_FOR_THE_SECOND_LEVEL = 1 << 15
 
 
 class _Outcome(NamedTuple):
     found: list[Assessment]
     settled: bool
     """If not, a larger sample may come to another verdict."""
+
+
+def _is_settled(screen: Screen) -> bool:
+    found = screen.found
+    if found.level is None or found.doubt is not None:
+        return found.doubt in (None, doubts.FLOAT64)
+    if found.level == Level.WORKING:
+        return screen.share == 1 or len(found.allowance.truth) >= _FOR_THE_SECOND_LEVEL
+    return screen.is_typical()
 
 
 class SampledOracle(Oracle):
@@ -108,7 +121,7 @@ class SampledOracle(Oracle):
 
     def _by_parts(self, gots: list[Array]) -> _Outcome:
         for number, units in enumerate(self._samples):
-            outcome = self._from(self._sample(number), units, gots)
+            outcome = self._from(self._sample(number), units, gots, units is self._samples[-1])
             if outcome.settled:
                 break
         return outcome
@@ -122,18 +135,18 @@ class SampledOracle(Oracle):
         rows = zip(self._outputs, gots, found, wholes, strict=True)
         return [Screen(output, got, one, units, whole) for output, got, one, whole in rows]
 
-    def _from(self, oracle: Oracle, units: Units, gots: list[Array]) -> _Outcome:
+    def _from(self, oracle: Oracle, units: Units, gots: list[Array], last: bool) -> _Outcome:
         for _ in range(_MOST_JOINED + 1):
             screens = self._screens(oracle, units, gots)
             passing = [screen for screen in screens if screen.found.level is not None]
             for screen in passing:
                 screen.lay_floor()
-            settled = all(s.found.doubt in (None, doubts.FLOAT64) for s in screens) and all(
-                screen.is_typical() for screen in passing if screen.found.level == Level.AS_WRITTEN
-            )
+            settled = all(map(_is_settled, screens))
+            bug = any(screen.found.verdict == Verdict.BUG for screen in screens)
+            if not (settled or bug or last):
+                return _Outcome([], False)
             culprit = self._culprit(passing, units, gots)
             if culprit is None:
-                bug = any(screen.found.verdict == Verdict.BUG for screen in screens)
                 return _Outcome([screen.assessment() for screen in screens], settled or bug)
             units = parts.joined(units, culprit)
             oracle = self._part(units)
@@ -150,33 +163,24 @@ class SampledOracle(Oracle):
         suspicion[np.ix_(*sample)] = 0
         with terminal.progress("Deriving the budget", np.count_nonzero(suspicion), patient=True) as advance:
             for units in parts.covering(self._tiling, suspicion):
-                oracle, cut = self._part(units), self._cut(gots, units)
-                # Tiles that were picked for their errors say nothing by the mean or the size of those.
-                firsts = oracle.basis.as_written.settle(cut)
-                found = (
-                    oracle.assess(cut)
-                    if any(firsts[s.found.index].measure.outside for s in screens)
-                    else None
-                )
-                for screen in screens:
-                    index, known = screen.found.index, firsts[screen.found.index].allowance
-                    if found is not None and firsts[index].measure.outside:
-                        if found[index].level not in (Level.AS_WRITTEN, screen.found.level):
-                            return self._worst_unit(
-                                index, units, firsts[index].measure.worst_at, suspicion, screen
-                            )
-                        known = found[index].allowance
-                    screen.enter(known, units)
+                if (unit := self._clear(screens, units, gots)) is not None:
+                    return unit
                 advance(np.count_nonzero(suspicion[np.ix_(*units)]))
         return None
 
-    def _worst_unit(
-        self, index: int, units: Units, at: int, suspicion: np.ndarray, screen: Screen
-    ) -> list[int]:
-        """At the second level, most elements may miss the first level's budget, so the floor points the way."""
-        if screen.found.level == Level.AS_WRITTEN:
-            return self._outputs[index].unit_of(at, units)
-        grid = suspicion[np.ix_(*units)]
-        return [
-            int(own[i]) for own, i in zip(units, np.unravel_index(grid.argmax(), grid.shape), strict=True)
-        ]
+    def _clear(self, screens: list[Screen], units: Units, gots: list[Array]) -> list[int] | None:
+        """Tiles that were picked for their errors say nothing by the mean of those: only elements count."""
+        oracle, cut = self._part(units), self._cut(gots, units)
+        firsts, found = oracle.basis.as_written.settle(cut), list[Assessment]()
+        for screen in screens:
+            index, level = screen.found.index, screen.found.level
+            known, measure = firsts[index]
+            if measure.outside:
+                found = found or oracle.assess(cut)
+                if found[index].level not in (Level.AS_WRITTEN, level):
+                    if level == Level.WORKING and oracle.basis.working is not None:
+                        measure = measured(oracle.basis.working.latest[index].allowance, cut[index]).measure
+                    return self._outputs[index].unit_of(measure.worst_at, units)
+                known = found[index].allowance
+            screen.enter(known, units)
+        return None

@@ -1,4 +1,4 @@
-"""One large output against what is known of its budget: a floor everywhere, and the budget itself in parts."""
+"""One large output against what is known of its budget: a floor everywhere, and all of it in parts."""
 
 import math
 from collections.abc import Sequence
@@ -66,6 +66,11 @@ class Screen:
         """The allowance's arrays that are copies of its own, and may be written to."""
         self._derived = 0
 
+    @property
+    def share(self) -> float:
+        """Of the elements, that the sample holds."""
+        return len(self.found.allowance.truth) / len(self._output.truth) if len(self._output.truth) else 1.0
+
     def _on_the_sample(self) -> Measure:
         take = self._output.layout.take
         part = {
@@ -87,7 +92,7 @@ class Screen:
                 self.allowance, self._measure = replace(self.allowance, sigma=floor), None
 
     def is_typical(self) -> bool:
-        """Whether the errors of the whole, in the sample's units, pass the tests of their mean and their size."""
+        """Whether the mean and the size of all the errors, in the sample's units, are within their limits."""
         sample, true, whole = self._on_the_sample(), self.found.measure, self.measure
         if self.allowance.discrete:
             return True
@@ -152,5 +157,5 @@ class Screen:
             got=self._got,
             allowance=self.allowance,
             measure=measure,
-            sampled=min(len(found.allowance.truth) / max(len(self._output.truth), 1), 1.0),
+            sampled=self.share,
         )

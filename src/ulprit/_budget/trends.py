@@ -1,12 +1,12 @@
 """From the standard errors of a sample of an output to those of its other elements.
 
-They mostly go with each element's own size, or with that of its neighbours. Where the sample shows that one of
-these holds closely, its least ratio gives a floor for the rest. Otherwise the floor is zero.
+They mostly go with each element's own size, or with that of its neighbours. Where the sample shows that one
+of these holds closely, its least ratio gives a floor for the rest. Otherwise the floor is zero.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +19,9 @@ _NEIGHBOURS = 64
 _OUTLIER = 4.0
 # The share of the sample that may lie beyond a trend's least or greatest ratio.
 _TAIL = 0.01
-# A trend holds closely if its least ratio is this share of its usual one. Estimates from four runs scatter
-# down to a half; sizes that have nothing to do with each other give a sixtieth.
-_CLOSE = 1 / 3
+# A trend holds closely on one side if its ratios there stay within this factor of the usual one. Estimates
+# from four runs scatter by 2, and sizes that have nothing to do with each other by 60.
+_CLOSE = 3.0
 
 
 class _Trend(NamedTuple):
@@ -31,8 +31,12 @@ class _Trend(NamedTuple):
     greatest: float
 
     @property
-    def closeness(self) -> float:
-        return self.least / self.usual if self.usual else 0.0
+    def bounds_below(self) -> bool:
+        return 0 < self.usual <= _CLOSE * self.least
+
+    @property
+    def overshoot(self) -> float:
+        return self.greatest / self.usual if self.usual else math.inf
 
 
 def _sizes(values: Floats) -> Floats:
@@ -72,16 +76,13 @@ class Trends:
         ratios = self._sample.sigma[known] / sampled[known] if known.any() else np.zeros(1)
         return _Trend(sizes, *map(float, np.quantile(ratios, (_TAIL, 0.5, 1 - _TAIL), method="lower")))
 
-    def _candidates(self) -> Iterator[_Trend]:
-        own = self._fit(_sizes(self._take(self._truth)), lambda: _sizes(self._truth))
-        yield own
-        if own.closeness < _CLOSE:
-            around = _around(self._truth, self._shape)
-            yield self._fit(self._take(around), lambda: around)
-
-    def _best(self) -> _Trend:
+    def _candidates(self) -> list[_Trend]:
         with np.errstate(all="ignore"):
-            return max(self._candidates(), key=lambda trend: trend.closeness)
+            own = self._fit(_sizes(self._take(self._truth)), lambda: _sizes(self._truth))
+            if own.overshoot <= _CLOSE:
+                return [own]
+            around = _around(self._truth, self._shape)
+            return [own, self._fit(self._take(around), lambda: around)]
 
     @property
     def nothing(self) -> Floats:
@@ -90,10 +91,11 @@ class Trends:
     @cached_property
     def floor(self) -> Floats:
         """About the least that each standard error can be."""
-        trend = None if self._sample.discrete else self._best()
-        return self.nothing if trend is None or trend.closeness < _CLOSE else trend.sizes() * trend.least
+        trends = [] if self._sample.discrete else self._candidates()
+        floors = [trend.sizes() * trend.least for trend in trends if trend.bounds_below]
+        return reduce(np.maximum, floors) if floors else self.nothing
 
     def estimate(self) -> Floats:
         """Enough for an honest error to be within it. For counts and pictures, and for no verdict."""
-        trend = self._best()
-        return trend.sizes() * (trend.usual if trend.closeness >= _CLOSE else trend.greatest)
+        trend = min(self._candidates(), key=lambda trend: trend.overshoot)
+        return trend.sizes() * (trend.usual if trend.overshoot <= _CLOSE else trend.greatest)

@@ -119,7 +119,7 @@ class Program:
         self.truth: list[Tensor] = []
         self.choices = Choices()
         self.tiling: Tiling | None = None
-        """Set for a large tape that can be cut. Only `truth` is then computed for the whole, until more is asked."""
+        """Set for a large tape that can be cut. Of the whole, only `truth` is then computed unasked."""
         if self.obstacle is None:
             try:
                 self._follow(prune(self._first.recorder.nodes, self._first.refs))

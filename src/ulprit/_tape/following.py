@@ -69,6 +69,8 @@ def _by_rule(node: Node, axis: int) -> Followers | None:
         return [_broadcast(ref, axis, rank) for ref in node.inputs]
     if rule.shaped_by_data:
         return None
+    if rule.trailing is not None:
+        return [axis] * len(node.inputs) if axis < rank - rule.trailing(node.arguments) else None
     if describe(node.op).pointwise or (rule.masks_region and axis < rank - 2):
         return [_broadcast(ref, axis, rank) for ref in node.inputs]
     # `all` and `any` are decisions that take a `dim`.

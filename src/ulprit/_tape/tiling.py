@@ -220,7 +220,7 @@ class Layout:
         array.reshape(self.shape)[self._index(units)] = values.reshape(shape)
 
     def units_of(self, flat: Any, count: int) -> list[Any]:
-        """For each of the `count` axes, the units of these elements. The first stands for all that hold them."""
+        """For each of the `count` axes, the units of these elements: the first, where all hold them."""
         places = np.unravel_index(flat, self.shape or [1])
         return [places[self.dims[i]] if i in self.dims else places[0] * 0 for i in range(count)]
 

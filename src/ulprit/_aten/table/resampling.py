@@ -1,6 +1,7 @@
 """Pooling, padding and resizing."""
 
-import functools
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,20 +38,30 @@ def _resize_backward(cubic: bool, a: Arguments) -> Tensor:
     return grad
 
 
+def _spatial(names: str, kind: Kind, ranks: tuple[int, ...], **facts: Any) -> list[Rule]:
+    """The ops of each rank, which stands for `{}` in their names."""
+    return [
+        Rule(names.replace("{}", str(rank)), kind, trailing=partial(_always, rank), **facts) for rank in ranks
+    ]
+
+
+def _always(rank: int, _: Arguments) -> int:
+    return rank
+
+
 RULES = [
-    Rule(
-        """constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
-        replication_pad2d replication_pad3d im2col pixel_shuffle pixel_unshuffle channel_shuffle
-        upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
-        _upsample_nearest_exact2d _upsample_nearest_exact3d max_unpool2d max_unpool3d""",
+    Rule("constant_pad_nd", Kind.MOVE, trailing=lambda a: len(a["pad"]) // 2),
+    *_spatial(
+        "reflection_pad{}d replication_pad{}d upsample_nearest{}d _upsample_nearest_exact{}d",
         Kind.MOVE,
+        (1, 2, 3),
     ),
+    Rule("im2col pixel_shuffle pixel_unshuffle channel_shuffle max_unpool2d max_unpool3d", Kind.MOVE),
+    *_spatial("max_pool{}d_with_indices adaptive_max_pool{}d", Kind.SELECT, (2, 3)),
+    *_spatial("avg_pool{}d _adaptive_avg_pool{}d", Kind.LINEAR, (2, 3), window_mean=True),
     Rule(
-        "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d", Kind.SELECT
-    ),
-    Rule(
-        """avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d_backward
-        avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward""",
+        """avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d_backward
+        _adaptive_avg_pool3d_backward""",
         Kind.LINEAR,
         window_mean=True,
     ),
@@ -63,7 +74,7 @@ RULES = [
     ),
     Rule(
         "upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward",
-        formula=functools.partial(_resize_backward, False),
+        formula=partial(_resize_backward, False),
     ),
-    Rule("upsample_bicubic2d_backward", formula=functools.partial(_resize_backward, True)),
+    Rule("upsample_bicubic2d_backward", formula=partial(_resize_backward, True)),
 ]
