@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from ulprit._check.checking import Standard
 from ulprit._error_model import scale
 from ulprit._tape import machine, sweeping, tiling
-from ulprit._tape.tiling import Layout
+from ulprit._tape.tiling import UnitLayout
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +77,7 @@ def test_tiles_and_parts_give_the_float64_answer(reference):
     torch.testing.assert_close(program.truth, exact, rtol=1e-12, atol=1e-12)
     rng, axes = np.random.default_rng(0), program.tiling.axes
     units = [np.sort(rng.choice(count, -(-count // 3), replace=False)) for count in program.tiling.counts]
-    wanted = [Layout(axes, i, whole.shape).take_tensor(whole, units) for i, whole in enumerate(exact)]
+    wanted = [UnitLayout(axes, i, whole.shape).take_tensor(whole, units) for i, whole in enumerate(exact)]
     torch.testing.assert_close(program.part(units).truth, wanted, rtol=1e-12, atol=1e-12)
 
 

@@ -65,6 +65,12 @@ def without_compilation() -> SharedSetting:
     return _EAGER if any(name in sys.modules for name in _COMPILERS) else _EAGER_ONCE_ASKED
 
 
+def _switch(owner: Any, name: str, on: bool) -> None:
+    # To import PyTorch's own test utilities freezes the backends' flags.
+    with torch.backends.__allow_nonbracketed_mutation():
+        setattr(owner, name, on)
+
+
 def _without(*switches: tuple[Any, str]) -> SharedSetting:
     """Turns off those of these attributes that are on."""
 
@@ -73,8 +79,8 @@ def _without(*switches: tuple[Any, str]) -> SharedSetting:
         with contextlib.ExitStack() as stack:
             for owner, name in switches:
                 if getattr(owner, name):
-                    setattr(owner, name, False)
-                    stack.callback(setattr, owner, name, True)
+                    _switch(owner, name, False)
+                    stack.callback(_switch, owner, name, True)
             yield
 
     return SharedSetting(apply)

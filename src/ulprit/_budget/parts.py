@@ -70,12 +70,9 @@ def covering(tiling: Tiling, suspicion: Grid, within: Units | None = None) -> It
         return
     extents, work = [len(own) for own in units], _work(tiling, units)
     half = next(tiling.halvings(extents), extents)
-    halves = [
-        _marked(
-            suspicion, [own[side(n)] if n < len(own) else own for own, n in zip(units, half, strict=True)]
-        )
-        for side in (slice, lambda n: slice(n, None))
-    ]
+    lower = [own[:n] for own, n in zip(units, half, strict=True)]
+    upper = [own[n:] if n < len(own) else own for own, n in zip(units, half, strict=True)]
+    halves = [_marked(suspicion, lower), _marked(suspicion, upper)]
     # Scattered suspects span many more combinations of units than they are.
     if half == extents or work <= min(MOST, sum(_work(tiling, one) for one in halves)):
         yield units

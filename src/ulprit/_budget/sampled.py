@@ -35,7 +35,7 @@ _MOST_JOINED = 4
 _FOR_THE_SECOND_LEVEL = 1 << 15
 
 
-class _Outcome(NamedTuple):
+class _PartsVerdict(NamedTuple):
     found: list[Assessment]
     settled: bool
     """If not, a larger sample may come to another verdict."""
@@ -83,7 +83,7 @@ class SampledOracle(Oracle):
         return [output.part_of(got, units) for output, got in zip(self._outputs, gots, strict=True)]
 
     @cached_property
-    def _own_run(self) -> _Outcome:
+    def _own_run(self) -> _PartsVerdict:
         return self._by_parts(self._owns)
 
     @property
@@ -119,7 +119,7 @@ class SampledOracle(Oracle):
         oracle, whole = self._part(units), [gots.get(i) or self.truth(i) for i in range(len(self._outputs))]
         return oracle, oracle.assess(self._cut(whole, units))
 
-    def _by_parts(self, gots: list[Array]) -> _Outcome:
+    def _by_parts(self, gots: list[Array]) -> _PartsVerdict:
         for number, units in enumerate(self._samples):
             outcome = self._from(self._sample(number), units, gots, units is self._samples[-1])
             if outcome.settled:
@@ -135,7 +135,7 @@ class SampledOracle(Oracle):
         rows = zip(self._outputs, gots, found, wholes, strict=True)
         return [Screen(output, got, one, units, whole) for output, got, one, whole in rows]
 
-    def _from(self, oracle: Oracle, units: Units, gots: list[Array], last: bool) -> _Outcome:
+    def _from(self, oracle: Oracle, units: Units, gots: list[Array], last: bool) -> _PartsVerdict:
         for _ in range(_MOST_JOINED + 1):
             screens = self._screens(oracle, units, gots)
             passing = [screen for screen in screens if screen.found.level is not None]
@@ -144,14 +144,14 @@ class SampledOracle(Oracle):
             settled = all(map(_is_settled, screens))
             bug = any(screen.found.verdict == Verdict.BUG for screen in screens)
             if not (settled or bug or last):
-                return _Outcome([], False)
+                return _PartsVerdict([], False)
             culprit = self._culprit(passing, units, gots)
             if culprit is None:
-                return _Outcome([screen.assessment() for screen in screens], settled or bug)
+                return _PartsVerdict([screen.assessment() for screen in screens], settled or bug)
             units = parts.joined(units, culprit)
             oracle = self._part(units)
         found = [screen.assessment() for screen in screens]
-        return _Outcome([replace(one, doubt=one.doubt or doubts.UNEVEN) for one in found], False)
+        return _PartsVerdict([replace(one, doubt=one.doubt or doubts.UNEVEN) for one in found], False)
 
     def _culprit(self, screens: list[Screen], sample: Units, gots: list[Array]) -> list[int] | None:
         """A unit with an element outside the budget of the level that the sample has reached."""
@@ -161,25 +161,31 @@ class SampledOracle(Oracle):
         for screen in screens:
             screen.note_suspects(suspicion)
         suspicion[np.ix_(*sample)] = 0
-        with terminal.progress("Deriving the budget", np.count_nonzero(suspicion), patient=True) as advance:
+        with terminal.progress(
+            "Deriving the budget", int(np.count_nonzero(suspicion)), patient=True
+        ) as advance:
             for units in parts.covering(self._tiling, suspicion):
                 if (unit := self._clear(screens, units, gots)) is not None:
                     return unit
-                advance(np.count_nonzero(suspicion[np.ix_(*units)]))
+                advance(int(np.count_nonzero(suspicion[np.ix_(*units)])))
         return None
 
     def _clear(self, screens: list[Screen], units: Units, gots: list[Array]) -> list[int] | None:
         """Tiles that were picked for their errors say nothing by the mean of those: only elements count."""
         oracle, cut = self._part(units), self._cut(gots, units)
-        firsts, found = oracle.basis.as_written.settle(cut), list[Assessment]()
+        # Where the truth follows the kernel's decisions, only an assessment knows it.
+        decided = any(screen.found.oracle is not None for screen in screens)
+        firsts = [] if decided else oracle.basis.as_written.settle(cut)
+        outside = decided or any(firsts[screen.found.index].measure.outside for screen in screens)
+        found = oracle.assess(cut) if outside else []
         for screen in screens:
             index, level = screen.found.index, screen.found.level
-            known, measure = firsts[index]
-            if measure.outside:
-                found = found or oracle.assess(cut)
+            known, measure = (found[index].allowance, found[index].measure) if decided else firsts[index]
+            if measure.outside or (decided and found[index].level is not None):
                 if found[index].level not in (Level.AS_WRITTEN, level):
-                    if level == Level.WORKING and oracle.basis.working is not None:
-                        measure = measured(oracle.basis.working.latest[index].allowance, cut[index]).measure
+                    working = (found[index].oracle or oracle).basis.working
+                    if level == Level.WORKING and working is not None:
+                        measure = measured(working.latest[index].allowance, cut[index]).measure
                     return self._outputs[index].unit_of(measure.worst_at, units)
                 known = found[index].allowance
             screen.enter(known, units)

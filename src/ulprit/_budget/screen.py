@@ -12,7 +12,7 @@ from ulprit._budget.allowance import Allowance, Floats, Measure
 from ulprit._budget.expected import Expected
 from ulprit._budget.oracle import Assessment
 from ulprit._budget.trends import Trends
-from ulprit._tape.tiling import Axis, Layout, Units
+from ulprit._tape.tiling import TileAxis, UnitLayout, Units
 from ulprit._values.arrays import Array
 
 # Each element's ratio is worked out for so many at a time, and only where some are outside.
@@ -20,14 +20,14 @@ _CHUNK = 1 << 16
 
 
 class LargeOutput:
-    def __init__(self, axes: Sequence[Axis], index: int, expected: Expected, truth: Floats) -> None:
+    def __init__(self, axes: Sequence[TileAxis], index: int, expected: Expected, truth: Floats) -> None:
         self.expected, self.truth = expected, truth
-        self.layout = Layout(axes, index, expected.flat_shape)
+        self.layout = UnitLayout(axes, index, expected.flat_shape)
         self._axes, self._index = axes, index
         self._trends: tuple[Allowance, Trends] | None = None
 
     def part_of(self, got: Array, units: Units) -> Array:
-        return got._replace(bits=Layout(self._axes, self._index, got.bits.shape).take(got.bits, units))
+        return got._replace(bits=UnitLayout(self._axes, self._index, got.bits.shape).take(got.bits, units))
 
     def trends(self, sample: Allowance, units: Units) -> Trends:
         known = self._trends
@@ -72,11 +72,9 @@ class Screen:
         return len(self.found.allowance.truth) / len(self._output.truth) if len(self._output.truth) else 1.0
 
     def _on_the_sample(self) -> Measure:
-        take = self._output.layout.take
-        part = {
-            name: take(getattr(self.allowance, name), self._units).reshape(-1) for name in ("truth", "sigma")
-        }
-        return replace(self.found.allowance, **part).measure(self.found.got)
+        known, layout = self.allowance, self._output.layout
+        truth, sigma = (layout.take(array, self._units).reshape(-1) for array in (known.truth, known.sigma))
+        return replace(self.found.allowance, truth=truth, sigma=sigma).measure(self.found.got)
 
     @property
     def measure(self) -> Measure:
@@ -158,4 +156,5 @@ class Screen:
             allowance=self.allowance,
             measure=measure,
             sampled=self.share,
+            oracle=None,
         )

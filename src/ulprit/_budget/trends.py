@@ -24,7 +24,7 @@ _TAIL = 0.01
 _CLOSE = 3.0
 
 
-class _Trend(NamedTuple):
+class _SizeTrend(NamedTuple):
     sizes: Callable[[], Floats]
     least: float
     usual: float
@@ -71,12 +71,12 @@ class Trends:
     ) -> None:
         self._truth, self._shape, self._sample, self._take = truth, shape, sample, take
 
-    def _fit(self, sampled: Floats, sizes: Callable[[], Floats]) -> _Trend:
+    def _fit(self, sampled: Floats, sizes: Callable[[], Floats]) -> _SizeTrend:
         known = (sampled > 0) & np.isfinite(self._sample.sigma)
         ratios = self._sample.sigma[known] / sampled[known] if known.any() else np.zeros(1)
-        return _Trend(sizes, *map(float, np.quantile(ratios, (_TAIL, 0.5, 1 - _TAIL), method="lower")))
+        return _SizeTrend(sizes, *map(float, np.quantile(ratios, (_TAIL, 0.5, 1 - _TAIL), method="lower")))
 
-    def _candidates(self) -> list[_Trend]:
+    def _candidates(self) -> list[_SizeTrend]:
         with np.errstate(all="ignore"):
             own = self._fit(_sizes(self._take(self._truth)), lambda: _sizes(self._truth))
             if own.overshoot <= _CLOSE:

@@ -32,7 +32,7 @@ from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, prune, wide
 from ulprit._tape.record import Recorder
 from ulprit._tape.storages import raw
 from ulprit._tape.sweeping import sweep
-from ulprit._tape.tiling import Layout, Tiling, Units
+from ulprit._tape.tiling import Tiling, UnitLayout, Units
 from ulprit._values import arrays, trees
 from ulprit._values.calls import Call, arrays_of
 from ulprit._values.copies import Inputs, WholeStorageError
@@ -158,7 +158,7 @@ class Program:
         """The program that gives only these units of the results. Its tape is cut from this one's."""
         assert self.tiling is not None
         tape, part = self.tiling.part(units), copy.copy(self)
-        layouts = [Layout(self.tiling.axes, i, ref.shape) for i, ref in enumerate(self.tape.results)]
+        layouts = [UnitLayout(self.tiling.axes, i, ref.shape) for i, ref in enumerate(self.tape.results)]
         part.results = [
             Result(result.name, result.path, layout.take_tensor(result.value, units), ref)
             for result, layout, ref in zip(self._numeric, layouts, tape.results, strict=True)
@@ -332,7 +332,12 @@ class Program:
     def replay(self, policy: Policy, changed: dict[Slot, Tensor] | None = None) -> list[Tensor]:
         """The results under another policy, or with other values in some of the inputs' slots."""
         try:
-            return self.as_written.replay(policy, changed)
+            if self.tiling is None:
+                return self.as_written.replay(policy, changed)
+            machine = Machine(policy, changed)
+            with backend.replaying():
+                machine.run(self.nodes, self.refs)
+                return self._first.read(machine)
         except ShapeChangedError:
             raise UnfollowableError("takes another path on other values") from None
 

@@ -3,6 +3,7 @@
 import math
 
 from ulprit._aten.ops import Kind
+from ulprit._error_model import choices
 from ulprit._error_model.survey import decides_path
 from ulprit._errors import UnfollowableError
 from ulprit._runtime import capacity
@@ -12,6 +13,9 @@ from ulprit._tape.tiling import Tiling, weights
 
 # With less work than this, a check of the whole takes about as long as to plan and to judge a few parts.
 LARGE = 1 << 21
+# Parts cannot be held to one reading of a decision that they share, and nearly all of them are suspect. So a
+# tape with decisions is cut only to bound its memory.
+_LARGE_IF_DECIDING = 1 << 25
 # Each part costs a few milliseconds for each node, however small. So much work for each node repays that.
 _FOR_EACH_NODE = 1 << 14
 # The smallest part must have at most this share of the work.
@@ -36,10 +40,16 @@ def _has_fixed_path(nodes: list[Node]) -> bool:
     return True
 
 
+def _decides(tape: Tape) -> bool:
+    return bool(choices.selections(*tape) or choices.scales(tape.nodes) or choices.inner_quantizers(*tape))
+
+
 def tiling_of(tape: Tape) -> Tiling | None:
     """None for a tape that is best replayed whole, or cannot be cut."""
     work = sum(weights(tape).values())
     if not tape.results or work <= max(LARGE, _FOR_EACH_NODE * len(tape.nodes)):
+        return None
+    if work <= _LARGE_IF_DECIDING and _decides(tape):
         return None
     if any(node.rule.ambiguous for node in tape.nodes) or not _has_fixed_path(tape.nodes):
         return None

@@ -21,7 +21,8 @@ def _bar(label: str, total: float | None, done: float) -> Iterator[Callable[[flo
     _shown.append(label)
     try:
         with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(escape(printable(label)), total=total, completed=done)
+            task = bar.add_task(escape(printable(label)), total=total)
+            bar.advance(task, done)
             yield lambda amount: bar.advance(task, amount)
     finally:
         _shown.remove(label)

@@ -28,7 +28,7 @@ class Tape(NamedTuple):
     results: list[Ref]
 
 
-class Place(NamedTuple):
+class UnitPlace(NamedTuple):
     """Where a tensor has a cut's units: its axis `dim` runs through all of them `rounds` times."""
 
     dim: int
@@ -44,10 +44,10 @@ class Feed(NamedTuple):
 
     slot: Slot
     source: Ref
-    place: Place
+    place: UnitPlace
 
 
-def positions(length: int, place: Place, count: int, units: Tensor) -> Tensor:
+def positions(length: int, place: UnitPlace, count: int, units: Tensor) -> Tensor:
     """The indices of these units on an axis of `length` that has `count` of them."""
     width = length // (place.rounds * count)
     rounds, within = (torch.arange(n, device=units.device) for n in (place.rounds, width))
@@ -71,7 +71,7 @@ def _copy(node: Node, inputs: list[Ref], outputs: list[Ref]) -> Node:
     arguments = {name: substitute(replace, value) for name, value in node.arguments.items()}
     if node.rule.constant and "size" in arguments:
         arguments["size"] = list(outputs[0].shape)
-    return dataclasses.replace(node, arguments=arguments, outputs=outputs)
+    return dataclasses.replace(node, arguments=arguments, outputs=outputs, picked=None)
 
 
 def without_shape_arguments(node: Node) -> Node:
@@ -86,21 +86,21 @@ def without_shape_arguments(node: Node) -> Node:
     return _copy(node, stand_ins, node.outputs)
 
 
-class Cut:
+class TapeCut:
     """`places` say where each result has the `count` units. A result with None is given whole."""
 
-    def __init__(self, tape: Tape, count: int, places: Sequence[Place | None]) -> None:
+    def __init__(self, tape: Tape, count: int, places: Sequence[UnitPlace | None]) -> None:
         self.tape, self.count, self.places = tape, count, places
         self._whole: set[Slot] = set()
         self.steps: dict[Slot, int] = {}
         """For each split slot: how many elements lie between one unit and the next."""
-        self._split: dict[Node, tuple[Place, list[Place | None]]] = {}
+        self._split: dict[Node, tuple[UnitPlace, list[UnitPlace | None]]] = {}
         while not self._trace():
             pass
         self.shared = [node for node in tape.nodes if node not in self._split]
         self._require_settled_reads()
 
-    def _step(self, ref: Ref, place: Place | None) -> int | None:
+    def _step(self, ref: Ref, place: UnitPlace | None) -> int | None:
         """The step of its slot, if to cut the view there is to cut the slot."""
         if place is None or ref.dtype.is_complex or ref.shape[place.dim] % (place.rounds * self.count):
             return None
@@ -114,15 +114,15 @@ class Cut:
         reach = ref.offset % period + sum((n - 1) * s for n, s in others if s % period)
         return step if reach < stride else None
 
-    def _place(self, ref: Ref) -> Place | None:
+    def _place(self, ref: Ref) -> UnitPlace | None:
         step = self.steps.get(ref.slot)
         for dim, (length, stride) in enumerate(zip(ref.shape, ref.stride, strict=True)):
             rounds = stride * length // (step * self.count) if step else 0
-            if rounds and self._step(ref, Place(dim, rounds)) == step:
-                return Place(dim, rounds)
+            if rounds and self._step(ref, UnitPlace(dim, rounds)) == step:
+                return UnitPlace(dim, rounds)
         return None
 
-    def _demand(self, ref: Ref, place: Place | None) -> None:
+    def _demand(self, ref: Ref, place: UnitPlace | None) -> None:
         step = self._step(ref, place)
         if step is None or ref.slot in self._whole or self.steps.setdefault(ref.slot, step) != step:
             self.steps.pop(ref.slot, None)
@@ -138,9 +138,9 @@ class Cut:
             dims = None if place is None else followers(node, place.dim)
             for ref in node.outputs:
                 self._demand(ref, None if dims is None else place)
-            places: list[Place | None] = [None] * len(node.inputs)
+            places: list[UnitPlace | None] = [None] * len(node.inputs)
             if place is not None and dims is not None:
-                places = [None if dim is None else Place(dim, place.rounds) for dim in dims]
+                places = [None if dim is None else UnitPlace(dim, place.rounds) for dim in dims]
                 if all(self._divides(*pair) for pair in zip(node.inputs, places, strict=True)):
                     self._split[node] = place, places
                 else:
@@ -152,7 +152,7 @@ class Cut:
         self._whole.update(ref.slot for node in broken for ref in node.outputs)
         return not broken
 
-    def _divides(self, ref: Ref, place: Place | None) -> bool:
+    def _divides(self, ref: Ref, place: UnitPlace | None) -> bool:
         if place is None:
             return True
         return not (ref.shape[place.dim] % (place.rounds * self.count) or ref.dtype.is_complex or ref.neg)
@@ -202,6 +202,11 @@ class Cut:
             arguments = {"self": source, "dim": place.dim, "index": indices}
             window = Ref(slot, source.dtype, shape, _row_major(shape), 0)
             windows.append(Node(_SELECT, describe(_SELECT).name, Kind.MOVE, arguments, [window]))
+        for node, whole in zip(piece.tape.nodes, filter(self._split.get, self.tape.nodes), strict=True):
+            if whole.picked is not None:
+                place = self._split[whole][0]
+                index = positions(whole.picked.shape[place.dim], place, self.count, units)
+                node.picked = whole.picked.index_select(place.dim, index)
         nodes = itertools.chain(self.shared, windows, piece.tape.nodes)
         return Tape([dataclasses.replace(node, index=i) for i, node in enumerate(nodes)], piece.tape.results)
 
@@ -209,10 +214,12 @@ class Cut:
 class Piece:
     """Its tape reads the cut's shared slots and `feeds`, which whoever runs it must fill."""
 
-    def __init__(self, cut: Cut, size: int, split: dict[Node, tuple[Place, list[Place | None]]]) -> None:
+    def __init__(
+        self, cut: TapeCut, size: int, split: dict[Node, tuple[UnitPlace, list[UnitPlace | None]]]
+    ) -> None:
         self._cut, self._size = cut, size
         self._slots: dict[Slot, Slot] = {}
-        self._windows: dict[tuple[Ref, Place], Slot] = {}
+        self._windows: dict[tuple[Ref, UnitPlace], Slot] = {}
         self._made = {ref.slot for node in split for ref in node.outputs}
         """Any other slot is an input, or is made by the shared ops of an earlier cut."""
         self.feeds: list[Feed] = []
@@ -223,7 +230,7 @@ class Piece:
             nodes.append(_copy(node, inputs, [self._ref(ref, place) for ref in node.outputs]))
         self.tape = Tape(nodes, [self._ref(*pair) for pair in zip(cut.tape.results, cut.places, strict=True)])
 
-    def _fed(self, source: Ref, place: Place, mutable: bool) -> Slot:
+    def _fed(self, source: Ref, place: UnitPlace, mutable: bool) -> Slot:
         size = math.prod(source.shape) // self._cut.count * self._size
         slot = Slot(source.dtype, size, torch.empty(size, dtype=source.dtype, device="meta"), mutable)
         self.feeds.append(Feed(slot, source, place))
@@ -236,11 +243,13 @@ class Piece:
             self._slots[whole] = (
                 Slot(whole.dtype, whole.size // count * self._size, None, whole.mutable)
                 if whole.initial is None and whole in self._made
-                else self._fed(Ref(whole, whole.dtype, shape, _row_major(shape), 0), Place(1), whole.mutable)
+                else self._fed(
+                    Ref(whole, whole.dtype, shape, _row_major(shape), 0), UnitPlace(1), whole.mutable
+                )
             )
         return self._slots[whole]
 
-    def _ref(self, ref: Ref, place: Place | None) -> Ref:
+    def _ref(self, ref: Ref, place: UnitPlace | None) -> Ref:
         if place is None:
             return ref
         count, size = self._cut.count, self._size
@@ -259,7 +268,7 @@ class Piece:
         source = dataclasses.replace(
             ref, shape=tuple(ref.shape[d] for d in order), stride=tuple(ref.stride[d] for d in order)
         )
-        key = source, Place(order.index(place.dim), place.rounds)
+        key = source, UnitPlace(order.index(place.dim), place.rounds)
         if key not in self._windows:
             self._windows[key] = self._fed(*key, mutable=False)
         strides = dict(zip(order, _row_major([shape[d] for d in order]), strict=True))

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ulprit._runtime import terminal
 from ulprit._tape import backend
-from ulprit._tape.cutting import Cut, Piece, Tape
+from ulprit._tape.cutting import Piece, Tape, TapeCut
 from ulprit._tape.machine import Machine, Policy
 from ulprit._tape.nodes import Slot, stored_view, wide
-from ulprit._tape.tiling import Axis, Layout, Tiling
+from ulprit._tape.tiling import TileAxis, Tiling, UnitLayout
 
 # A shared input of up to so many elements is widened once, and a larger one by each tile that reads it.
 _WIDENED_ONCE = 1 << 22
@@ -25,11 +25,11 @@ _REPEATED, _LARGEST = 1.25, 1 << 23
 class _Loop:
     """The tiles of one axis. All but the last have one tape, and one loop over the next axis."""
 
-    def __init__(self, tape: Tape, axes: Sequence[Axis], extents: Sequence[int], level: int) -> None:
+    def __init__(self, tape: Tape, axes: Sequence[TileAxis], extents: Sequence[int], level: int) -> None:
         while level < len(axes) and extents[level] == axes[level].count:
             level += 1
         self.tape, self.level = tape, level
-        self.cut = Cut(tape, *axes[level]) if level < len(axes) else None
+        self.cut = TapeCut(tape, *axes[level]) if level < len(axes) else None
         self.inner: dict[int, tuple[Piece, _Loop]] = {}
         if self.cut is not None:
             self.extent = extents[level]
@@ -53,7 +53,7 @@ def sweep(tiling: Tiling, policy: Policy) -> list[Tensor]:
     """The tape's results."""
     tape, axes, extents = tiling.tape, tiling.axes, _extents(tiling)
     results = [backend.empty(ref.shape, wide(ref.dtype)) for ref in tape.results]
-    layouts = [Layout(axes, number, ref.shape) for number, ref in enumerate(tape.results)]
+    layouts = [UnitLayout(axes, number, ref.shape) for number, ref in enumerate(tape.results)]
     share = 1 / math.prod(-(-axis.count // n) for axis, n in zip(axes, extents, strict=True))
 
     def run(loop: _Loop, stored: dict[Slot, Tensor], targets: list[Tensor]) -> None:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ulprit._tape.cutting import Cut, Place, Tape, UncuttableError, without_shape_arguments
+from ulprit._tape.cutting import Tape, TapeCut, UncuttableError, UnitPlace, without_shape_arguments
 from ulprit._tape.nodes import Node, Ref, Slot, as_integers, wide
 
 Units = Sequence[NDArray[np.int64]]
@@ -28,9 +28,9 @@ _CLEAN = 1 / 8
 _MOST_FACTORS, _MOST_RESULTS = 6, 16
 
 
-class Axis(NamedTuple):
+class TileAxis(NamedTuple):
     count: int  # type: ignore[assignment]
-    places: tuple[Place | None, ...]
+    places: tuple[UnitPlace | None, ...]
     """One for each result."""
 
 
@@ -61,7 +61,7 @@ class Tiling:
     def __init__(self, tape: Tape) -> None:
         self.tape = _needed(list(map(without_shape_arguments, tape.nodes)), tape.results)
         self._weights = weights(self.tape)
-        self.axes: list[Axis] = []
+        self.axes: list[TileAxis] = []
         self._divided: list[set[Slot]] = []
         self._lead = max(range(len(tape.results)), key=lambda i: math.prod(tape.results[i].shape))
         while len(tape.results) <= _MOST_RESULTS and self.work([1] * len(self.axes)) > _FINE:
@@ -84,25 +84,25 @@ class Tiling:
         """Of a part with so many units of each axis."""
         return sum(weight for _, weight in self._shares(extents))
 
-    def _divides(self, tape: Tape, count: int, places: Sequence[Place | None]) -> set[Slot]:
+    def _divides(self, tape: Tape, count: int, places: Sequence[UnitPlace | None]) -> set[Slot]:
         with contextlib.suppress(UncuttableError):
-            return Cut(tape, count, places).divided
+            return TapeCut(tape, count, places).divided
         return set()
 
     def _free_dims(self, number: int) -> list[int]:
         taken = {place.dim for axis in self.axes if (place := axis.places[number])}
         return [dim for dim, n in enumerate(self.tape.results[number].shape) if n > 1 and dim not in taken]
 
-    def _axis(self, count: int, lead: Place) -> Axis:
+    def _axis(self, count: int, lead: UnitPlace) -> TileAxis:
         """The other results are cut where that shares least with the largest one."""
-        places: list[Place | None] = []
+        places: list[UnitPlace | None] = []
         for number, ref in enumerate(self.tape.results):
             if number == self._lead:
                 places.append(lead)
                 continue
             pair = _needed(self.tape.nodes, [self.tape.results[self._lead], ref])
             options = [
-                Place(dim, rounds)
+                UnitPlace(dim, rounds)
                 for dim in self._free_dims(number)
                 for rounds in sorted({1, lead.rounds, max(ref.shape[dim] // count, 1)})
                 if ref.shape[dim] % (rounds * count) == 0
@@ -112,18 +112,18 @@ class Tiling:
                 for place in (None, *options)
             }
             places.append(max(saved, key=saved.__getitem__))
-        return Axis(count, tuple(places))
+        return TileAxis(count, tuple(places))
 
-    def _ways(self, dim: int) -> Iterator[Axis]:
+    def _ways(self, dim: int) -> Iterator[TileAxis]:
         """A dimension may merge several, such as a batch and its rows."""
         length = self.tape.results[self._lead].shape[dim]
-        yield self._axis(length, Place(dim))
+        yield self._axis(length, UnitPlace(dim))
         seen = {n for node in self.tape.nodes for ref in node.outputs for n in ref.shape}
         for factor in sorted((n for n in seen if 1 < n < length and length % n == 0), reverse=True)[
             :_MOST_FACTORS
         ]:
-            yield self._axis(factor, Place(dim))
-            yield self._axis(factor, Place(dim, length // factor))
+            yield self._axis(factor, UnitPlace(dim))
+            yield self._axis(factor, UnitPlace(dim, length // factor))
 
     def _add_axis(self) -> bool:
         """Takes the axis that shares least, so that the outer loops of a replay repeat least."""
@@ -161,14 +161,14 @@ class Tiling:
         tape = self.tape
         for axis, own in zip(self.axes, units, strict=True):
             if len(own) < axis.count:
-                tape = Cut(tape, axis.count, axis.places).part(torch.from_numpy(own))
+                tape = TapeCut(tape, axis.count, axis.places).part(torch.from_numpy(own))
         return tape
 
 
-class Layout:
+class UnitLayout:
     """An array of one result, seen with a dimension of its own for the units of each axis."""
 
-    def __init__(self, axes: Sequence[Axis], number: int, shape: Sequence[int]) -> None:
+    def __init__(self, axes: Sequence[TileAxis], number: int, shape: Sequence[int]) -> None:
         cuts = {place.dim: (i, place) for i, axis in enumerate(axes) if (place := axis.places[number])}
         self.shape: list[int] = []
         self.dims: dict[int, int] = {}
