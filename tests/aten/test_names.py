@@ -20,7 +20,6 @@ ALLOWED = {
         "Python functions, seen above the dispatcher",
     ),
     "_drift/escapes.py": ("save", "a way out of PyTorch that is no op"),
-    "_stress/bench.py": ("masked_fill where full scalar_tensor full_like", "not yet asking for Rule.fills"),
 }
 
 

@@ -101,13 +101,28 @@ def test_integer_arguments_stay_valid():
     assert report.ok and not any("refuses" in why for _, why in report.search.skipped)
 
 
-def test_a_kernel_that_raises_is_reported_with_the_input():
+def test_a_kernel_that_raises_on_other_values_is_a_bug():
+    def small_only(x):
+        if x.abs().max() > 100:
+            raise RuntimeError("too large")
+        return row_sum(x)
+
+    report = search(small_only, row_sum)
+    assert report.verdict == "bug" and "the kernel raises RuntimeError" in report.summary
+    assert "fails from" in report.search.cliff and "torch.tensor(" in report.search.reproducer
+
+
+def test_a_kernel_that_raises_on_other_sizes_refuses_them_and_gets_long_ones_that_it_takes():
+    longest = []
+
     def even_only(x):
-        return row_sum(x.reshape(len(x), 2, -1).flatten(1))
+        halves = x.reshape(len(x), 2, -1)
+        longest.append(x.shape[1])
+        return row_sum(halves.flatten(1))
 
     report = search(even_only, row_sum)
-    assert report.verdict == "bug" and "the kernel raises RuntimeError" in report.summary
-    assert report.search.cliff == "fails when n % 2 != 0" and "torch.tensor(" in report.search.reproducer
+    assert report.ok and "Refused: " in str(report) and "the kernel raises RuntimeError" in str(report)
+    assert max(longest) > 70_000
 
 
 def test_sizes_that_the_generator_or_the_kernel_declines_are_skipped():

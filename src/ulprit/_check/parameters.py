@@ -114,16 +114,18 @@ def _counterpart(name: str, wanted: dict[str, Tensor], own: dict[str, Tensor]) -
 
 
 def paired(
-    function: Callable[..., Any], reference: Callable[..., Any], call: Call
+    function: Callable[..., Any], reference: Callable[..., Any], call: Call, frozen: bool = False
 ) -> dict[str, tuple[Tensor, bool]]:
     """By the reference's names: the tensor to differentiate `function` by, and whether it surely is its own.
 
     A function that is no module may use any of the parameters that it names, or the reference's very own.
+    `frozen` also pairs those that need no gradient.
     """
-    wanted, own = {name: p for name, p in _own(reference).items() if p.requires_grad}, _own(function)
+    wanted = {name: p for name, p in _own(reference).items() if p.requires_grad or frozen}
+    own = _own(function)
     pairs = {name: (p, True) for name, p in _of_arguments(call).items()}
     with torch.no_grad():
         for name, parameter in wanted.items():
             found = parameter if function is reference else _counterpart(name, wanted, own)
             pairs[name] = (parameter, False) if found is None else (found, _module(function) is not None)
-    return {name: pair for name, pair in pairs.items() if pair[0].requires_grad}
+    return {name: pair for name, pair in pairs.items() if pair[0].requires_grad or frozen}

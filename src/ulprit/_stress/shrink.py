@@ -1,23 +1,18 @@
 """From a failure to a small one, and to the edge where it starts."""
 
-import dataclasses
-import math
+from collections.abc import Iterator
 
-import numpy as np
-
-from ulprit._stress.bench import Bench, Outcome
+from ulprit._stress.bench import FAINT, Bench, Outcome
 from ulprit._stress.trial import Trial
-from ulprit._values import editing
 
 _WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256)
-# Twelve halvings place an edge within 1% even in a range of 2^40.
-_HALVINGS = 12
 
 
 def _least(bench: Bench, outcome: Outcome, name: str, high: int) -> Outcome:
     """The failure at the smallest size that doubling and then bisection find."""
     low, size, best = 0, 1, outcome
-    while high - low > 1:
+    # A faint failure has no sharp edge to find, and each of its trials needs the whole budget.
+    while high - low > (1 if outcome.severity > FAINT else max(1, high // 2)):
         if found := bench.fails(outcome.trial.resized(**{name: size}), outcome):
             best, high = found, size
         else:
@@ -26,25 +21,12 @@ def _least(bench: Bench, outcome: Outcome, name: str, high: int) -> Outcome:
     return best
 
 
-def smallest(bench: Bench, outcome: Outcome) -> Outcome:
-    if outcome.trial.listed is not None:
-        name, values = outcome.trial.listed[0], _failing_values(outcome)
-        one = dataclasses.replace(outcome.trial, listed=(name, values[:1]))
-        outcome = (bench.fails(one) if len(values) else None) or outcome
-        if outcome.trial is not one:
-            return outcome
+def smaller(bench: Bench, outcome: Outcome) -> Iterator[Outcome]:
+    """Ever smaller failures."""
+    if outcome.trial.family.shrink is not None:
+        yield (outcome := outcome.trial.family.shrink(bench, outcome))
     for name, size in outcome.trial.sizes.items():
-        outcome = _least(bench, outcome, name, size)
-    return outcome
-
-
-def _failing_values(outcome: Outcome) -> editing.Floats:
-    """In the order listed, which is from the mildest."""
-    assert outcome.trial.listed is not None
-    values = outcome.trial.listed[1]
-    found = outcome.judgement.assessments
-    places = [np.flatnonzero(one.allowance.detail(one.got)[0] > 1) % len(values) for one in found]
-    return np.asarray(values[np.unique(np.concatenate([np.zeros(0, int), *places]))])
+        yield (outcome := _least(bench, outcome, name, size))
 
 
 def period(bench: Bench, trial: Trial) -> tuple[str, int] | None:
@@ -63,41 +45,9 @@ def period(bench: Bench, trial: Trial) -> tuple[str, int] | None:
     return None
 
 
-def _value_edge(bench: Bench, first: Outcome) -> str | None:
-    outcome, trial, change = first, first.trial, first.trial.change
-    if change is None or change.kind not in ("scale", "offset", "outlier", "subnormal"):
-        return None
-
-    def at(amount: float) -> Trial:
-        return dataclasses.replace(trial, change=dataclasses.replace(change, amount=amount))
-
-    failing, passing = change.amount, math.copysign(1, change.amount)
-    if bench.fails(at(passing), first):
-        return None
-    for _ in range(_HALVINGS):
-        middle = math.copysign(math.sqrt(failing * passing), failing)
-        if found := bench.fails(at(middle), first):
-            failing, outcome = middle, found
-        else:
-            passing = middle
-    x = editing.values_of(editing.float_arguments(outcome.call)[change.targets[0]])
-    x = x[np.isfinite(x)]
-    if change.kind == "offset":
-        return f"fails from a mean of about {x.mean():.3g} in {change.targets[0]}"
-    way = "from" if abs(change.amount) > 1 else "below"
-    return f"fails {way} a largest |x| of about {np.abs(x).max():.3g} in {change.targets[0]}"
-
-
 def cliff(bench: Bench, first: Outcome, small: Outcome) -> str | None:
     trial = first.trial
-    if trial.layout is not None and first.severity > 1:
-        return f"fails when the arguments are {trial.layout}"
-    if trial.listed is not None and len(values := _failing_values(first)):
-        share = f"{len(values):,} of the {len(trial.listed[1]):,} values tried"
-        return f"fails for {share}, with |x| from {np.abs(values).min():.6g} to {np.abs(values).max():.6g}"
-    if edge := _value_edge(bench, first):
-        return edge
-    grown = [name for name, size in trial.sizes.items() if size > bench.generator.defaults[name]]
-    if trial.family == "lengths" and grown and (size := small.trial.sizes[grown[0]]) > 1:
-        return f"fails from about {grown[0]} = {size}"
-    return None
+    if trial.family.cliff is not None:
+        return trial.family.cliff(bench, first, small)
+    clear = trial.family.tentative and trial.changes and first.severity > FAINT and bench.passes(trial.plain)
+    return f"fails with {' and '.join(trial.changes)}, and passes without" if clear else None

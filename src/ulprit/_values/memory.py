@@ -84,7 +84,7 @@ def _blocks_near(footprints: list[Footprint]) -> NDArray[np.int64]:
     return np.unique(np.concatenate(near))
 
 
-def _address_space(size: int) -> Tensor:
+def address_space(size: int) -> Tensor:
     """Zeros that take memory only where they are touched."""
     if sys.platform != "linux":
         return torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
@@ -120,7 +120,7 @@ class Replica:
         self._source, size = source[self.start : end], end - self.start
         self._footprints = [f._replace(start=f.start - self.start) for f in footprints]
         total = size + 2 * GUARD + _ALIGNMENT
-        outer = _address_space(total) if near is not None and source.is_cpu else source.new_empty(total)
+        outer = address_space(total) if near is not None and source.is_cpu else source.new_empty(total)
         at = GUARD + (self._source.data_ptr() - outer.data_ptr() - GUARD) % _ALIGNMENT
         self.bytes = outer[at : at + size]
         self.storage = outer.untyped_storage()[at : at + size]
