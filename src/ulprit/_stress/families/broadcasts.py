@@ -49,7 +49,7 @@ def _shapes(name: str, array: Any, multiplied: bool) -> list[Broadcast]:
     axes = [axis for axis, n in enumerate(array.shape[: max(0, last)]) if n > 1]
     leading = tuple(axis for axis in axes if axis < array.ndim - 2)
     chosen = [leading] * (len(leading) > 1) + [(axis,) for axis in axes]
-    return [Broadcast(name, found) for found in chosen] * (array.ndim > 1)
+    return [Broadcast(name, found) for found in chosen] if array.ndim > 1 else []
 
 
 def _output_shapes(scope: Scope, call: Call) -> list[tuple[int, ...]] | None:
