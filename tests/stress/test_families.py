@@ -1,6 +1,7 @@
 """Each family finds a fault that ordinary inputs hide, and passes the same kernel once it is mended."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -46,7 +47,7 @@ def test_an_ignored_class():
 
 def test_an_empty_sequence():
     def reference(x, offsets):
-        return torch.stack([row_sum(x[a:b].T) for a, b in zip(offsets[:-1], offsets[1:], strict=True)])
+        return torch.stack([row_sum(x[a:b].T) for a, b in itertools.pairwise(offsets)])
 
     def faulty(x, offsets):
         ends = torch.maximum(offsets[1:], offsets[:-1] + 1)

@@ -15,6 +15,7 @@ from ulprit._budget.resemblance import BINS, sampled
 from ulprit._error_model.program import Program
 from ulprit._error_model.simulation import Simulation
 from ulprit._errors import UnfollowableError
+from ulprit._tape import backend
 from ulprit._tape.nodes import Node, Ref
 from ulprit.formats import Format
 
@@ -94,7 +95,7 @@ class Patterns:
         def shrunk(node: Node, arguments: Arguments) -> list[Tensor]:
             results, spreads = node.call(arguments), simulation.survey.facts[node.index].spreads
             return [
-                r - r.sgn() * (s.sigma * s.shared).nan_to_num(0, 0)
+                r - r.sgn() * backend.to_host(s.sigma * s.shared).nan_to_num(0, 0)
                 for r, s in zip(results, spreads, strict=True)
             ]
 

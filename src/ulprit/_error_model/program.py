@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,8 @@ class _Recording:
     arguments: dict[str, Ref]
     drew: bool
     """Whether Python's or NumPy's generator moved."""
+    device: torch.device
+    """Where its arguments are."""
 
     @property
     def refs(self) -> list[Ref]:
@@ -137,7 +139,8 @@ class Program:
         )
         if self.tiling is not None:
             scale.require_room(self.tape, swept=True)
-            self.truth = sweep(self.tiling, exactly)
+            device = scale.device_for(self.tape, self._first.device, swept=True)
+            self.truth = backend.attempt(device, partial(sweep, self.tiling, exactly))
             return
         self.nodes, self.truth = self.as_written.nodes, self.as_written.truth
         self._refuse_ambiguity()
@@ -232,9 +235,9 @@ class Program:
                         )
                     arguments[name] = storages.read(tensor)
             values = [value for _, value in trees.leaves(call)]
+            device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), backend.HOST)
             try:
-                on_device = any(not tensor.is_cpu for tensor in tensors.values())
-                with keeping_random_state(values), recorder.recording(on_device):
+                with keeping_random_state(values), recorder.recording(device != backend.HOST):
                     before = _host_random_state()
                     with self.inputs.watching_addresses(call):
                         output = self._call_reference(args, kwargs)
@@ -255,7 +258,7 @@ class Program:
                 ]
             finally:
                 recorder.restore()
-        return _Recording(recorder, results, arguments, drew)
+        return _Recording(recorder, results, arguments, drew, device)
 
     @property
     def input_formats(self) -> set[Format]:
@@ -282,7 +285,8 @@ class Program:
             return Survey(self.contract, formats, nodes, self.choices, second)
 
         seed = f"{self._seed}" if working is None else f"{self._seed} {working}"
-        return Simulation(self.nodes, self._first, self._run_live, new_survey, seed, live)
+        device = scale.device_for(self.tape, self._first.device)
+        return Simulation(self.nodes, self._first, self._run_live, new_survey, seed, live, device)
 
     def at_working_precision(self, working: Format) -> Simulation:
         return self._simulation(working, self.live)

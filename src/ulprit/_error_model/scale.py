@@ -1,18 +1,23 @@
-"""Whether a tape is replayed whole or in tiles, and the memory that this takes."""
+"""Whether a tape is replayed whole or in tiles, where, and the memory that this takes."""
 
 import math
+
+import torch
 
 from ulprit._aten.ops import Kind
 from ulprit._error_model import choices
 from ulprit._error_model.survey import decides_path
 from ulprit._errors import UnfollowableError
 from ulprit._runtime import capacity
+from ulprit._tape import backend, sweeping
 from ulprit._tape.cutting import Tape
 from ulprit._tape.nodes import Node, Slot
 from ulprit._tape.tiling import Tiling, weights
 
 # With less work than this, a check of the whole takes about as long as to plan and to judge a few parts.
 LARGE = 1 << 21
+# With less work than this, a device spends its time launching ops.
+WORTH_A_DEVICE = 1 << 21
 # Parts cannot be held to one reading of a decision that they share, and nearly all of them are suspect. So a
 # tape with decisions is cut only to bound its memory.
 _LARGE_IF_DECIDING = 1 << 25
@@ -25,6 +30,8 @@ _SHRINKS_TO = 1 / 4
 _OF_THE_TAPE, _OF_A_RESULT = 2, 4
 # Of each result of a sweep: the truth, and a standard error.
 _OF_A_SWEPT_RESULT = 2
+# On a device, of the busiest moment: there each step of a rounding makes an array of its own.
+_ON_A_DEVICE = 8
 
 
 def _has_fixed_path(nodes: list[Node]) -> bool:
@@ -79,6 +86,25 @@ def shortage(tape: Tape) -> str | None:
     if not capacity.shortage(8 * (_OF_THE_TAPE + _OF_A_RESULT) * sum(weights(tape).values())):
         return None
     return capacity.shortage(8 * (_OF_THE_TAPE * _busiest(tape) + _OF_A_RESULT * _results(tape)))
+
+
+def _makes_integers(node: Node) -> bool:
+    return node.kind in (Kind.CAST, Kind.BITS) and node.inputs[0].real and not node.outputs[0].real
+
+
+def device_for(tape: Tape, own: torch.device, swept: bool = False) -> torch.device:
+    """`own` is where the reference ran.
+
+    Decisions are fitted on the host. So is an integer made from a float: as an index that is out of range
+    in one run, it would leave a device unusable.
+    """
+    if own == backend.HOST or (work := sum(weights(tape).values())) < WORTH_A_DEVICE:
+        return backend.HOST
+    deciding = not swept and (_decides(tape) or any(map(choices.is_quantizer, tape.nodes)))
+    if deciding or any(map(_makes_integers, tape.nodes)):
+        return backend.HOST
+    held = min(work, sweeping.ON_A_DEVICE) if swept else _busiest(tape)
+    return backend.offered(own, 8 * _ON_A_DEVICE * held)
 
 
 def require_room(tape: Tape, swept: bool = False) -> None:

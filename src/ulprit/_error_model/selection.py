@@ -29,7 +29,7 @@ def _ranked(node: Node, arguments: Arguments, jitter: Tensor) -> Tensor:
 
 def has_ties(node: Node, arguments: Arguments) -> bool:
     x = arguments["self"]
-    ramp = torch.rand(x.shape, dtype=torch.float64, generator=backend.generator(0))
+    ramp = backend.uniform(x.shape, backend.generator(0))
     unordered = not arguments.get("sorted", True)
     return unordered or not torch.equal(_ranked(node, arguments, ramp), _ranked(node, arguments, -ramp))
 
@@ -37,11 +37,11 @@ def has_ties(node: Node, arguments: Arguments) -> bool:
 def select(node: Node, arguments: Arguments, deciding: Arguments, seed: int) -> list[Tensor]:
     """The values from `arguments`, and the indices from `deciding` with ties broken at random."""
     generator = backend.generator(seed)
-    jitter = torch.rand(arguments["self"].shape, dtype=torch.float64, generator=generator)
+    jitter = backend.uniform(arguments["self"].shape, generator)
     results = node.call(arguments)[:-1] if len(node.outputs) > 1 else []
     results.append(_ranked(node, deciding, jitter))
     if not arguments.get("sorted", True) and results[0].ndim:
-        order = torch.rand(results[0].shape, generator=generator).argsort(arguments["dim"])
+        order = backend.uniform(results[0].shape, generator, torch.float32).argsort(arguments["dim"])
         results = [result.gather(arguments["dim"], order) for result in results]
     return results
 

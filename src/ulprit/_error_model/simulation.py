@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
@@ -11,7 +12,7 @@ from ulprit._error_model.choices import Key, is_quantizer
 from ulprit._error_model.noise import Noise
 from ulprit._error_model.survey import Survey, decides_path
 from ulprit._tape import backend
-from ulprit._tape.machine import Machine, Policy, ShapeChangedError
+from ulprit._tape.machine import Machine, Policy, ShapeChangedError, fetched
 from ulprit._tape.nodes import Node, Ref, Slot
 
 Unrounded = list[tuple[Node, Ref, Tensor]]
@@ -35,23 +36,36 @@ class Simulation:
         new_survey: Callable[[list[Node] | None], Survey],
         seed: str,
         live: bool = False,
+        device: torch.device = backend.HOST,
     ) -> None:
-        """`rerun` runs the reference itself beside a policy, and gives its tape and its results."""
+        """`rerun` runs the reference itself beside a policy, and gives its tape and its results.
+
+        The exact and the noisy runs are made on `device` if they can be. All results are on the host.
+        """
         self.nodes, self._source, self._rerun = nodes, source, rerun
         self._new_survey, self._seed = new_survey, seed
         self.live = live
         """Whether the reference must run again for each shadow run, as its path depends on its values."""
-        self._known: dict[Slot, Tensor] = {}
-        self._varying: list[Node] = []
         if not live:
             try:
-                self.survey = new_survey(nodes)
-                self.truth = self._run_exactly()
+                self.truth = backend.attempt(device, self._start)
             except ShapeChangedError:
                 self.live = True
         if self.live:
-            self._known, self.survey = {}, new_survey(None)
+            self._forget(backend.HOST, None)
             self.nodes, self.truth = rerun(self.survey)
+
+    def _forget(self, device: torch.device, nodes: list[Node] | None) -> None:
+        self.device, self.survey = device, self._new_survey(nodes)
+        self._known: dict[Slot, Tensor] = {}
+        self._stored: dict[Slot, Tensor] = {}
+        self._varying: list[Node] = []
+
+    def _start(self, device: torch.device) -> list[Tensor]:
+        self._forget(device, self.nodes)
+        with backend.replaying(device):
+            self._stored = fetched(self.nodes)
+            return self._run_exactly()
 
     def _gives_codes(self, node: Node) -> bool:
         """Whether it makes codes that are both an output, whose rounding is judged, and computed on."""
@@ -65,7 +79,7 @@ class Simulation:
         for node, ref, value in unrounded:
             del machine.memory[ref.slot]
             machine.store(node, ref, value)
-        return self._source.read(machine)
+        return list(map(backend.to_host, self._source.read(machine)))
 
     def replay(self, policy: Policy, changed: dict[Slot, Tensor] | None = None) -> list[Tensor]:
         """The results under another policy, with the same choices."""
@@ -93,7 +107,7 @@ class Simulation:
                 unrounded.append((node, node.outputs[0], node.call(arguments)[0]))
             return results
 
-        machine = Machine(surveying)
+        machine = Machine(surveying, stored=self._stored)
 
         def keep(refs: list[Ref]) -> None:
             steady = [ref.slot for ref in refs if ref.slot not in survey.dirty and not ref.slot.mutable]
@@ -108,9 +122,8 @@ class Simulation:
                 if survey.needs_arguments(node):
                     keep(node.inputs)
 
-        with backend.replaying():
-            machine.run(self.nodes, self._source.refs, keep_what_runs_share)
-            truth = self._results(machine, unrounded)
+        machine.run(self.nodes, self._source.refs, keep_what_runs_share)
+        truth = self._results(machine, unrounded)
         keep(self._source.refs)
         return truth
 
@@ -167,8 +180,14 @@ class Simulation:
             return self._rerun(
                 Noise(self.survey, seed, set(), self._new_survey(None), stretched, deviations)
             )[1]
-        noise = Noise(self.survey, seed, {ref.slot for ref in refs}, None, stretched, deviations)
-        machine = Machine(noise, self._known, self.survey.needs_arguments)
-        with backend.replaying():
-            machine.run(self._varying, refs)
-            return self._results(machine, noise.unrounded)
+
+        def on(device: torch.device) -> list[Tensor]:
+            if device != self.device:
+                self._start(device)
+            noise = Noise(self.survey, seed, {ref.slot for ref in refs}, None, stretched, deviations)
+            machine = Machine(noise, self._known, self.survey.needs_arguments, self._stored)
+            with backend.replaying(device):
+                machine.run(self._varying, refs)
+                return self._results(machine, noise.unrounded)
+
+        return backend.attempt(self.device, on)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import Arguments, invoke, substitute
-from ulprit._tape import rounding
+from ulprit._tape import backend, rounding
 from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, is_real, stored_view, wide
 from ulprit._tape.nodes import widen as widen
 
@@ -58,6 +58,12 @@ def _blank(slot: Slot) -> Tensor:
     return torch.full((slot.size,), torch.nan if is_real(slot.dtype) else 0, dtype=wide(slot.dtype))
 
 
+def fetched(nodes: list[Node]) -> dict[Slot, Tensor]:
+    """A `Machine`'s `stored`, so that many runs on a device bring the inputs there once."""
+    slots = {ref.slot for node in nodes for ref in node.inputs} if backend.device() != backend.HOST else ()
+    return {slot: backend.fetch(slot.initial) for slot in slots if slot.initial is not None}
+
+
 class Machine:
     def __init__(
         self,
@@ -89,7 +95,7 @@ class Machine:
     def held(self, slot: Slot, widened: bool = False) -> Tensor:
         """A slot's values, in their stored dtype if they are not `widened` and nothing has needed them so."""
         stored = None if widened or slot in self.memory else self._stored.get(slot, slot.initial)
-        return self._base(slot) if stored is None or len(stored) < slot.size else stored
+        return self._base(slot) if stored is None or len(stored) < slot.size else backend.fetch(stored)
 
     def _unwidened(self, ref: Ref, read: Ref) -> Tensor | None:
         """The stored view of a large input, if an op needs only as few of its elements as `read` has."""

@@ -41,7 +41,7 @@ def widen(stored: Tensor) -> Tensor:
     """A new tensor with the values of a stored one."""
     if is_real(stored.dtype):
         return backend.decode(stored)
-    return stored.view(wide(stored.dtype)).clone()
+    return backend.fetch(stored).view(wide(stored.dtype)).clone()
 
 
 @dataclass(eq=False)
@@ -160,6 +160,8 @@ class Node:
         if not backend.has_kernel(self.op):
             reason = self.rule.device_only or "it has no formula for these arguments"
             raise UnfollowableError(f"calls {self.title}, which runs only on a device: {reason}")
+        if "device" in arguments:
+            arguments = arguments | {"device": backend.device()}
         source = arguments[self.rule.gathers] if self.rule.gathers else None
         if source is not None and source.dtype != wide(source.dtype):
             gathered = invoke(self.op, arguments | {self.rule.gathers or "": as_integers(source)})

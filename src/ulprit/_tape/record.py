@@ -148,7 +148,7 @@ class Recorder:
             if isinstance(value, Tensor):
                 return self.storages.read(value)
             if isinstance(value, torch.device):
-                return backend.device()
+                return backend.HOST
             return wide(value) if isinstance(value, torch.dtype) else value
 
         return {name: substitute(convert, value) for name, value in arguments.items()}

@@ -9,7 +9,7 @@ from torch import Tensor
 from ulprit._runtime import terminal
 from ulprit._tape import backend
 from ulprit._tape.cutting import Piece, Tape, TapeCut
-from ulprit._tape.machine import Machine, Policy
+from ulprit._tape.machine import Machine, Policy, fetched
 from ulprit._tape.nodes import Slot, stored_view, wide
 from ulprit._tape.tiling import TileAxis, Tiling, UnitLayout
 
@@ -20,6 +20,8 @@ _CACHED, _FOR_EACH_NODE = 1 << 20, 1 << 16
 # Tiles are not made so small that together they have this many times the tape's work, unless to get below
 # that size.
 _REPEATED, _LARGEST = 1.25, 1 << 23
+# A device needs this much work to outweigh the launch of each op.
+ON_A_DEVICE = 1 << 26
 
 
 class _Loop:
@@ -38,20 +40,21 @@ class _Loop:
                 self.inner[size] = piece, _Loop(piece.tape, axes, extents, level + 1)
 
 
-def _extents(tiling: Tiling) -> list[int]:
+def _extents(tiling: Tiling, device: torch.device) -> list[int]:
     extents, whole = tiling.counts, tiling.work(tiling.counts)
     for half in tiling.halvings():
         work, tiles = tiling.work(extents), math.prod(tiling.counts) / math.prod(half)
         fits = work <= max(_CACHED, _FOR_EACH_NODE * len(tiling.tape.nodes))
-        if work <= _LARGEST and (fits or tiling.work(half) * tiles > _REPEATED * whole):
+        enough = work <= _LARGEST and (fits or tiling.work(half) * tiles > _REPEATED * whole)
+        if enough or (device != backend.HOST and work <= ON_A_DEVICE):
             break
         extents = half
     return extents
 
 
-def sweep(tiling: Tiling, policy: Policy) -> list[Tensor]:
-    """The tape's results."""
-    tape, axes, extents = tiling.tape, tiling.axes, _extents(tiling)
+def sweep(tiling: Tiling, policy: Policy, device: torch.device = backend.HOST) -> list[Tensor]:
+    """The tape's results, on the host."""
+    tape, axes, extents = tiling.tape, tiling.axes, _extents(tiling, device)
     results = [backend.empty(ref.shape, wide(ref.dtype)) for ref in tape.results]
     layouts = [UnitLayout(axes, number, ref.shape) for number, ref in enumerate(tape.results)]
     share = 1 / math.prod(-(-axis.count // n) for axis, n in zip(axes, extents, strict=True))
@@ -84,7 +87,10 @@ def sweep(tiling: Tiling, policy: Policy) -> list[Tensor]:
             ]
             run(inner, shared | fed, narrowed)
 
-    with backend.replaying(), terminal.progress("Computing the exact answer", 1, patient=True) as advance:
+    with (
+        backend.replaying(device),
+        terminal.progress("Computing the exact answer", 1, patient=True) as advance,
+    ):
         spread = [result.view(layout.shape) for result, layout in zip(results, layouts, strict=True)]
-        run(_Loop(tape, axes, extents, 0), {}, spread)
+        run(_Loop(tape, axes, extents, 0), fetched(tape.nodes), spread)
     return results

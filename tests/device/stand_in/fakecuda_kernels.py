@@ -13,6 +13,7 @@ aten, has = torch.ops.aten, torch._C._dispatch_has_kernel_for_dispatch_key
 generator = torch.Generator()
 torch.ops.fakecuda.use_generator(generator)
 PATCHES = {
+    "mem_get_info": lambda device=None: (16 << 30, 16 << 30),
     "_initialized": True,
     "_lazy_init": lambda: None,
     "_lazy_call": lambda f, **_: f(),
