@@ -49,6 +49,20 @@ def collection():
     return cases, case
 
 
+def faults():
+    """As `collection`, for kernels with a hidden fault that `fault=False` takes out."""
+    cases, case = collection()
+
+    def faulty(reference, inputs, dtype, cause, witness=None, hidden=True):
+        def add(kernel):
+            twin = functools.partial(kernel, fault=False)
+            return case(reference, inputs, (dtype,), cause, hidden, twin, witness or inputs)(kernel)
+
+        return add
+
+    return cases, faulty
+
+
 def randn(dtype, *shape):
     return torch.randn(*shape).to(dtype)
 

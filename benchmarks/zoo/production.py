@@ -1,5 +1,5 @@
 """The algorithms of production kernels, and such kernels with one subtle fault."""
 
-from . import production_faulty, production_honest
+from . import production_addressing, production_arithmetic, production_honest
 
-CASES = production_honest.CASES + production_faulty.CASES
+CASES = production_honest.CASES + production_addressing.CASES + production_arithmetic.CASES

@@ -19,6 +19,7 @@ ALLOWED = {
         "lstm gru rnn_tanh rnn_relu tensor as_tensor",
         "Python functions, seen above the dispatcher",
     ),
+    "_calling/poison.py": ("empty empty_like", "NumPy's functions"),
     "_drift/escapes.py": ("save", "a way out of PyTorch that is no op"),
 }
 

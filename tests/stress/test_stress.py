@@ -5,19 +5,12 @@ import sys
 import numpy as np
 import pytest
 import torch
+from stress_support import row_sum, rows, search
 
 import ulprit
 from ulprit._errors import DeclinedError
 
 F16 = torch.float16
-
-
-def rows(dtype, m=8, n=64):
-    return (torch.randn(m, n).to(dtype),)
-
-
-def row_sum(x):
-    return x.float().sum(-1).to(x.dtype)
 
 
 def without_tail(x):
@@ -30,10 +23,6 @@ def norm(x):
 
 def squares_in_half(x):
     return (x * x).float().sum(-1).sqrt().to(x.dtype)
-
-
-def search(kernel, reference, inputs=rows, dtype=F16, **options):
-    return ulprit.stress(kernel, reference, inputs, dtype=dtype, raise_exception=False, **options)
 
 
 def test_a_pass_says_what_was_covered_and_repeats_for_a_seed():

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from ulprit._aten import ops
-from ulprit._aten.rules import Formula, widened
-from ulprit._aten.schemas import Arguments, Schema, each, invoke, substitute
+from ulprit._aten.rules import Arguments, Formula, widened
+from ulprit._aten.schemas import Schema, each, invoke, substitute
 
 
 def states(op: Schema, arguments: Arguments) -> tuple[str, ...]:

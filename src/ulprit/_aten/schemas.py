@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ulprit._aten import ops
-from ulprit._aten.rules import Arguments as Arguments
-from ulprit._aten.rules import Rule
+from ulprit._aten.rules import Arguments, Rule
 
 _OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 

@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import (
 )
 
 from ulprit._aten import settings
-from ulprit._aten.schemas import Arguments, Schema, describe
+from ulprit._aten.rules import Arguments
+from ulprit._aten.schemas import Schema, describe
 
 T = TypeVar("T")
 _KEYS = torch._C.DispatchKey

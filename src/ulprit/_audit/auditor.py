@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ulprit._aten import ops, watch
 from ulprit._aten.ops import Kind, Rule
-from ulprit._aten.schemas import Arguments, Schema, each, substitute
+from ulprit._aten.rules import Arguments
+from ulprit._aten.schemas import Schema, each, substitute
 from ulprit._aten.sites import CallSite, CallSites
 from ulprit._audit import draws, scans, screen
 from ulprit._audit.budgets import Budgets

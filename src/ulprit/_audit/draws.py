@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulprit._aten.rules import Draw
-from ulprit._aten.schemas import Arguments, Schema
+from ulprit._aten.rules import Arguments, Draw
+from ulprit._aten.schemas import Schema
 from ulprit._aten.sites import CallSite
 from ulprit._audit import scans
 from ulprit._audit.ledger import Harm, Ledger, Story

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ulprit._aten import fused, ops
-from ulprit._aten.rules import Axes, Rule
-from ulprit._aten.schemas import Arguments, Schema, each, substitute
+from ulprit._aten.rules import Arguments, Axes, Rule
+from ulprit._aten.schemas import Schema, each, substitute
 from ulprit._audit.results import Example
 from ulprit._values import arrays
 from ulprit.formats import Format

@@ -5,12 +5,13 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from ulprit._aten.rules import is_real
 from ulprit._budget.allowance import Allowance, Floats
 from ulprit._budget.doubts import Doubt, DoubtKind
 from ulprit._budget.estimate import flat
 from ulprit._error_model.program import Program, exactly
+from ulprit._errors import UnfollowableError
 from ulprit._tape import backend
-from ulprit._tape.nodes import UnfollowableError, is_real
 
 # Float64's own rounding is 2^-29 of float32's, so a truth this far inside its standard error is zero.
 _ZERO = 2.0**-16

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._budget.allowance import Floats
 from ulprit._budget.basis import Mask
 from ulprit._budget.estimate import flat

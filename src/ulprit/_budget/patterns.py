@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._budget.allowance import Allowance, Floats
 from ulprit._budget.estimate import flat
 from ulprit._budget.resemblance import BINS, sampled

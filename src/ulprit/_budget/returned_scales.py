@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._budget.allowance import Allowance
 from ulprit._budget.estimate import flat
 from ulprit._error_model.choices import distinct_elements

@@ -7,7 +7,7 @@ from ulprit._budget import memory_faults
 from ulprit._budget.derivation import program_of
 from ulprit._budget.judging import Judgement, judge
 from ulprit._budget.oracle import Oracle
-from ulprit._calling.invocation import call_kernel as call_kernel
+from ulprit._calling.invocation import call_kernel
 from ulprit._calling.poison import Poison
 from ulprit._errors import DeviceDiedError
 from ulprit._results.report import Report

@@ -16,12 +16,14 @@ from ulprit._budget.derivation import derive, program_of
 from ulprit._budget.estimate import flat
 from ulprit._budget.expected import Expected, pair_outputs
 from ulprit._budget.oracle import Assessment, Oracle
-from ulprit._budget.running import call_kernel, run_kernel
+from ulprit._budget.running import run_kernel
+from ulprit._calling.invocation import call_kernel
 from ulprit._diagnosis.effort import Effort, work_of_replay
 from ulprit._diagnosis.replays import Compute, Replays
+from ulprit._errors import UnfollowableError
 from ulprit._results.verdict import Verdict
-from ulprit._tape.machine import ShapeChangedError, widen
-from ulprit._tape.nodes import Node, Slot, UnfollowableError
+from ulprit._tape.machine import ShapeChangedError
+from ulprit._tape.nodes import Node, Slot, widen
 from ulprit._values import arrays, editing, trees
 from ulprit._values.calls import Call, arrays_of
 from ulprit._values.copies import Inputs

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ulprit import formats
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._budget.allowance import Floats
 from ulprit._diagnosis.failure import FailedOutput
 from ulprit._tape import rounding

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._diagnosis.effort import NODE_WORK, Effort, work_of
 from ulprit._error_model.choices import is_quantizer
 from ulprit._error_model.program import Program, as_written
-from ulprit._tape.machine import widen
-from ulprit._tape.nodes import Node, Ref, Slot
+from ulprit._tape.nodes import Node, Ref, Slot, widen
 
 Compute = Callable[[Node, Arguments], list[Tensor]]
 # Values of more bytes than the first are kept until they add up to the second; the rest are computed again.

@@ -17,8 +17,7 @@ from ulprit._aten import ops
 from ulprit._drift.store import INFLATE_LIMIT, MOST_OPS
 from ulprit._errors import UsageError
 from ulprit._readers import model, safetensors_files
-from ulprit._values import arrays as _arrays
-from ulprit._values.arrays import Array
+from ulprit._values.arrays import Array, describe
 
 KIND = "recording"
 _STEPS = "steps"
@@ -157,7 +156,7 @@ class Run:
     def array(self, value: Value) -> Array:
         """A view of the file, with the tensor's own order of strides."""
         try:
-            format, is_complex = _arrays.describe(value.dtype)
+            format, is_complex = describe(value.dtype)
         except UsageError:
             raise NotKeptError from None
         if not self.keeps(value):

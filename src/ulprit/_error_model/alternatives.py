@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._error_model.choices import is_quantizer
 from ulprit._tape import rounding
 from ulprit._tape.nodes import Node

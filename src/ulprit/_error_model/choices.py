@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._error_model import selection
 from ulprit._tape import rounding
 from ulprit._tape.nodes import Node, Ref, Slot

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments, each
+from ulprit._aten.rules import Arguments
+from ulprit._aten.schemas import each
 from ulprit._contract import NEAR_BOTTOM
 from ulprit._error_model import selection
 from ulprit._error_model.choices import Key, is_quantizer, key, with_choice

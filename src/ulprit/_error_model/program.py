@@ -16,19 +16,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ulprit._aten.schemas import Arguments, each
+from ulprit._aten.rules import Arguments
+from ulprit._aten.schemas import each
 from ulprit._contract import Contract
 from ulprit._error_model import ambiguity, scale, storing
 from ulprit._error_model.choices import Choices
 from ulprit._error_model.simulation import Simulation
 from ulprit._error_model.survey import Survey
 from ulprit._error_model.working import WorkingPrecision
-from ulprit._errors import UsageError
+from ulprit._errors import UnfollowableError, UsageError
 from ulprit._runtime.seeding import keeping_random_state
 from ulprit._tape import backend, rounding
 from ulprit._tape.cutting import Tape
 from ulprit._tape.machine import Machine, Policy, ShapeChangedError
-from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, prune, wide
+from ulprit._tape.nodes import Node, Ref, Slot, prune, wide
 from ulprit._tape.record import Recorder
 from ulprit._tape.storages import raw
 from ulprit._tape.sweeping import sweep

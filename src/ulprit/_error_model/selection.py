@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._tape import backend
 from ulprit._tape.nodes import Node
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._error_model.choices import Key, is_quantizer
 from ulprit._error_model.noise import Noise
 from ulprit._error_model.survey import Survey, decides_path

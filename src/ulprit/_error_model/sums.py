@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ulprit import formats
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._error_model import tensor_cores
 from ulprit._error_model.tensor_cores import TensorCore
 from ulprit._tape import rounding

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ulprit import formats
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments, each
+from ulprit._aten.rules import Arguments
+from ulprit._aten.schemas import each
 from ulprit._contract import NEAR_BOTTOM, Contract
 from ulprit._error_model import selection, sums, tensor_cores
 from ulprit._error_model.additions import Additions

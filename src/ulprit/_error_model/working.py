@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._error_model import tensor_cores
 from ulprit._error_model.decay_gradients import DecayGradients
 from ulprit._error_model.storing import Storing

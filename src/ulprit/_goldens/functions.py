@@ -21,9 +21,8 @@ from ulprit._readers import model
 from ulprit._results import text
 from ulprit._results.report import CheckError, Report
 from ulprit._results.verdict import Level, Verdict
-from ulprit._values import arrays as _arrays
 from ulprit._values import trees
-from ulprit._values.arrays import Array
+from ulprit._values.arrays import Array, as_array, is_array, is_jax, is_torch, to_torch
 from ulprit._values.calls import Call, arrays_of, as_call
 from ulprit._values.copies import Inputs
 
@@ -38,8 +37,8 @@ _NO_BUDGET = (
 
 def _describe(value: Any) -> str:
     """What must stay the same about an argument. Of an object only the type is known to print stably."""
-    if _arrays.is_array(value) and not isinstance(value, np.generic):
-        array = _arrays.as_array(value)
+    if is_array(value) and not isinstance(value, np.generic):
+        array = as_array(value)
         return f"{array.dtype_name}, {text.shape_text(array.shape)}"
     value = value.item() if isinstance(value, np.generic) else value
     plain = (bool, int, float, complex, str, bytes, range, slice, enum.Enum, torch.dtype, np.dtype, type)
@@ -48,8 +47,8 @@ def _describe(value: Any) -> str:
 
 def _like(given: Any, stored: Array) -> Any:
     """The stored values as the same kind of array as `given`, with its device and strides."""
-    if _arrays.is_torch(given):
-        values = _arrays.to_torch(stored).to(given.device)
+    if is_torch(given):
+        values = to_torch(stored).to(given.device)
         if given.layout is not torch.strided:
             return values.to_sparse(layout=given.layout)
         # Where a stride is zero the stored values may no longer be equal, so they keep their own layout.
@@ -59,8 +58,8 @@ def _like(given: Any, stored: Array) -> Any:
             ).copy_(values)
         return values.requires_grad_(given.requires_grad)
     copy = np.empty_like(np.asarray(given))
-    _arrays.as_array(copy).bits[...] = stored.bits
-    return sys.modules["jax"].device_put(copy, given.sharding) if _arrays.is_jax(given) else copy
+    as_array(copy).bits[...] = stored.bits
+    return sys.modules["jax"].device_put(copy, given.sharding) if is_jax(given) else copy
 
 
 class Function:
@@ -97,7 +96,7 @@ class Function:
         others: dict[int, Any] = {}
         firsts: dict[int, str] = {}
         for name, given in arrays_of(self._call).items():
-            array = _arrays.as_array(given)
+            array = as_array(given)
             if name not in stored or (stored[name].dtype_name, stored[name].shape) != (
                 array.dtype_name,
                 array.shape,

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from ulprit._aten import sites, watch
-from ulprit._aten.rules import Kind
-from ulprit._aten.schemas import Arguments, each, invoke, returned, substitute
+from ulprit._aten.rules import Arguments, Kind
+from ulprit._aten.schemas import each, invoke, returned, substitute
 from ulprit._aten.sites import SourceLine
 from ulprit._aten.watch import PendingOp
 from ulprit._calling.invocation import call_kernel

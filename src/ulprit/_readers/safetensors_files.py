@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from ulprit._errors import UsageError
 from ulprit._readers import model, safetensors_format
 from ulprit._runtime import files
-from ulprit._values import arrays as _arrays
-from ulprit._values.arrays import Array
+from ulprit._values.arrays import Array, as_array, describe
 
 # Version 1 had no checksum, and is otherwise the same.
 FORMAT_VERSION = 2
@@ -52,7 +51,7 @@ def write(
 
     specs, as_bits, packed = {}, {}, {}
     for name, value in arrays.items():
-        array = _arrays.as_array(value)
+        array = as_array(value)
         bits = np.asarray(array.bits, dtype=f"<u{array.format.itemsize}", order="C")
         dtype, shape = array.dtype_name, array.shape
         if dtype not in safetensors_format.DTYPES.values() or (array.format.packed and not shape):
@@ -118,7 +117,7 @@ def _verified(header: dict[str, Any], arrays: dict[str, Array]) -> dict[str, Arr
     """The arrays as `write` was given them. Those of a file that ulprit did not write pass through."""
     own, restored = _own(header), dict(arrays)
     for name in arrays.keys() & own.get("dtypes", ()):
-        format, is_complex = _arrays.describe(str(own["dtypes"][name]))
+        format, is_complex = describe(str(own["dtypes"][name]))
         bits = arrays[name].bits
         if format.itemsize != bits.itemsize or (is_complex and bits.shape[-1:] != (2,)):
             raise UsageError(f"the stated dtype of {name!r} does not fit its data.")

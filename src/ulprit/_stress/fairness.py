@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ulprit._aten.schemas import Arguments, each
+from ulprit._aten.rules import Arguments
+from ulprit._aten.schemas import each
 from ulprit._error_model.program import Program
 from ulprit._errors import UnfollowableError
 from ulprit._stress.uses import indices_of

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments, each, substitute
+from ulprit._aten.rules import Arguments
+from ulprit._aten.schemas import each, substitute
 from ulprit._error_model.program import Program
 from ulprit._tape import backend
 from ulprit._tape.nodes import Node, Ref, Slot

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments, each
+from ulprit._aten.rules import Arguments
+from ulprit._aten.schemas import each
 from ulprit._error_model.program import Program
 from ulprit._tape.nodes import Node, Ref, Slot
 

@@ -8,8 +8,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ulprit._aten import settings
+from ulprit._aten.rules import is_real
 from ulprit._aten.schemas import Schema, each
-from ulprit._tape.nodes import UnfollowableError, is_real
+from ulprit._errors import UnfollowableError
 
 _LEAVES = "leaves PyTorch through .{}(), where its rounding cannot be seen: references are PyTorch code"
 _RAW = frozenset({"numpy", "__array__", "data_ptr", "__dlpack__"})

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments, invoke, substitute
+from ulprit._aten.rules import Arguments, is_real
+from ulprit._aten.schemas import invoke, substitute
+from ulprit._errors import UnfollowableError
 from ulprit._tape import backend, rounding
-from ulprit._tape.nodes import Node, Ref, Slot, UnfollowableError, is_real, stored_view, wide
-from ulprit._tape.nodes import widen as widen
+from ulprit._tape.nodes import Node, Ref, Slot, stored_view, wide, widen
 
 Policy = Callable[[Node, Arguments], list[Tensor]]
 """Gives a node's results, and changes none of its arguments."""

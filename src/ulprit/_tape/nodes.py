@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ulprit._aten import ops
 from ulprit._aten.ops import Kind, Rule
-from ulprit._aten.rules import is_real as is_real
-from ulprit._aten.schemas import Arguments, each, invoke, returned, substitute
-from ulprit._errors import UnfollowableError as UnfollowableError
+from ulprit._aten.rules import Arguments, is_real
+from ulprit._aten.schemas import each, invoke, returned, substitute
+from ulprit._errors import UnfollowableError
 from ulprit._tape import backend, rounding
 from ulprit._values import arrays
 from ulprit.formats import Format

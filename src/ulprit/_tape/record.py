@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ulprit._aten import fused, settings, sites, watch
-from ulprit._aten.rules import Formula, Kind
-from ulprit._aten.schemas import Arguments, Schema, each, returned, substitute
+from ulprit._aten.rules import Arguments, Formula, Kind, is_real
+from ulprit._aten.schemas import Schema, each, returned, substitute
 from ulprit._aten.watch import PendingOp
+from ulprit._errors import UnfollowableError
 from ulprit._tape import backend
 from ulprit._tape.exits import Exits, NumpyWatch
 from ulprit._tape.machine import Machine, reinterpret, to_python
-from ulprit._tape.nodes import CAST, Node, Ref, Slot, UnfollowableError, is_real, wide
+from ulprit._tape.nodes import CAST, Node, Ref, Slot, wide
 from ulprit._tape.storages import Storages, identity, raw
 
 _HIGHER_ORDER = ("cond", "while_loop", "flex_attention")

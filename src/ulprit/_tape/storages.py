@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ulprit._aten.watch import is_subclass
-from ulprit._errors import UsageError
+from ulprit._errors import UnfollowableError, UsageError
 from ulprit._tape import backend
-from ulprit._tape.nodes import Ref, Slot, UnfollowableError, component
+from ulprit._tape.nodes import Ref, Slot, component
 from ulprit._values import arrays
 
 

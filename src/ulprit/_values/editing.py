@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ulprit._values import arrays as _arrays
 from ulprit._values import trees
+from ulprit._values.arrays import as_array, describe
 from ulprit._values.calls import Call, arrays_of
 from ulprit.formats import Format
 
@@ -18,7 +18,7 @@ Floats = NDArray[np.float64]
 
 
 def format_of(array: Any) -> Format:
-    return _arrays.describe(array.dtype)[0]
+    return describe(array.dtype)[0]
 
 
 def float_arguments(call: Call) -> dict[str, Any]:
@@ -33,12 +33,12 @@ def float_arguments(call: Call) -> dict[str, Any]:
 
 def values_of(array: Any) -> Floats:
     """A complex array gets a last axis of length 2."""
-    return _arrays.as_array(array).values()
+    return as_array(array).values()
 
 
 def with_values(array: Any, values: Floats) -> Any:
     """An array like this one, strides too, with other values; finite ones are kept within its range."""
-    format, is_complex = _arrays.describe(array.dtype)
+    format, is_complex = describe(array.dtype)
     with np.errstate(invalid="ignore"):
         kept = np.isinf(values) & format.has_infinity
         wide: NDArray[Any] = np.array(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ulprit import _native, formats
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._budget.allowance import Floats
 from ulprit._budget.stages import GROSS
 from ulprit._diagnosis import injection, options, roughness

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
-from ulprit._aten.schemas import Arguments
+from ulprit._aten.rules import Arguments
 from ulprit._diagnosis import injection, ranges
 from ulprit._diagnosis.candidates import Hypothesis
 from ulprit._diagnosis.failure import FailedOutput

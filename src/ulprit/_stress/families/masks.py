@@ -51,8 +51,8 @@ _PATTERNS: dict[str, Callable[[Flags, Rng], Flags]] = {
     "set at random": lambda rows, rng: _kept(rows.shape, 0, rng),
     "with a whole row set": _with_row(True),
     "with a whole row unset": _with_row(False),
-    "all set": lambda rows, _: np.ones_like(rows),
-    "all unset": lambda rows, _: np.zeros_like(rows),
+    "set everywhere": lambda rows, _: np.ones_like(rows),
+    "set nowhere": lambda rows, _: np.zeros_like(rows),
 }
 
 
