@@ -20,3 +20,7 @@ NO_TAIL = """
 def no_tail(x):
     return row_sum(x[:, : x.shape[1] // 8 * 8])
 """
+UNSUPPORTED = """
+row_sum.register_impl("gpu", supported=False)(lambda x: 1 / 0)
+row_sum.register_impl("half_only", supports_args=lambda x: x.dtype == torch.float16)(row_sum)
+"""

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from plugin_support import NO_TAIL, OP
+from plugin_support import NO_TAIL, OP, UNSUPPORTED
 
 from ulprit._check import Standard
 

@@ -4,12 +4,8 @@ import json
 import shlex
 
 import pytest
-from plugin_support import NO_TAIL, OP
+from plugin_support import NO_TAIL, OP, UNSUPPORTED
 
-UNSUPPORTED = """
-row_sum.register_impl("gpu", supported=False)(lambda x: 1 / 0)
-row_sum.register_impl("half_only", supports_args=lambda x: x.dtype == torch.float16)(row_sum)
-"""
 SUITE = OP + NO_TAIL + UNSUPPORTED
 MATRIX = [
     ("native", "float16", "rounding"),

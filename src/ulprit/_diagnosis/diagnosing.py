@@ -98,7 +98,7 @@ def diagnosed(kernel: Kernel | None, oracle: Oracle, judgement: Judgement) -> Re
             notes += observations.of(failure, contract)
         elif contract is not None:
             found[0] = dataclasses.replace(found[0], contract=options.as_source(contract))
-        notes += failure.scope.notes
+        notes += failure.surroundings.notes
     return with_causes(dataclasses.replace(report, notes=(*report.notes, *notes)), found)
 
 

@@ -48,7 +48,7 @@ class Fit(NamedTuple):
     outside: int
 
 
-class Scope(NamedTuple):
+class Surroundings(NamedTuple):
     """How a failure lies in the caller's check, of which it may be a part."""
 
     name: str
@@ -94,14 +94,14 @@ class FailedOutput:
         assessment: Assessment,
         others: Sequence[Assessment],
         effort: Effort,
-        scope: Scope,
+        surroundings: Surroundings,
     ) -> None:
         """`others` are the assessments of all the outputs of the same call."""
         oracle = assessment.oracle or oracle
         program = program_of(oracle)
         assert program is not None
         self.kernel, self.oracle, self.program, self.effort = kernel, oracle, program, effort
-        self.assessment, self.others, self.scope = assessment, others, scope
+        self.assessment, self.others, self.surroundings = assessment, others, surroundings
         self.index, self.expected = assessment.index, assessment.expected
         self.allowance = assessment.allowance
         self.got, self.truth = assessment.got.values().reshape(-1), self.allowance.truth
@@ -120,16 +120,18 @@ class FailedOutput:
         return found
 
     def named(self, *labels: str) -> str:
-        return " and ".join(map(self.oracle.conventions.named, labels or [self.scope.name]))
+        return " and ".join(map(self.oracle.conventions.named, labels or [self.surroundings.name]))
 
     def slice_of(self, name: str, axis: int, place: int) -> str:
-        kept = self.scope.arguments.get(name, {}).get(axis)
+        kept = self.surroundings.arguments.get(name, {}).get(axis)
         return f"index {place if kept is None else kept[place]} on axis {axis} of {self.named(name)}"
 
     def box(self, mask: Mask) -> str:
         """The smallest that holds these elements of the output."""
         found = enumerate(np.nonzero(mask.reshape(self.shape)))
-        places = (self.scope.output[axis][i] if axis in self.scope.output else i for axis, i in found)
+        places = (
+            self.surroundings.output[axis][i] if axis in self.surroundings.output else i for axis, i in found
+        )
         return f"[{', '.join(f'{i.min()}:{i.max() + 1}' for i in places)}]"
 
     def passes_under(self, **change: Any) -> bool:
@@ -272,7 +274,7 @@ class FailedOutput:
         if self.kernel is None:
             return None
         self.effort.require()
-        self.effort.spend(self.scope.work)
+        self.effort.spend(self.surroundings.work)
         try:
             copy = Inputs(*call).for_kernel()
             got = self.expected.take(
@@ -293,14 +295,16 @@ class FailedOutput:
         if (kernel := self.kernel if kernel is None else kernel) is None:
             return None
         self.effort.require()
-        self.effort.spend(_CHECK * self.work + self.scope.work)
+        self.effort.spend(_CHECK * self.work + self.surroundings.work)
         try:
             oracle = derive(self.program.on(call), self.oracle.conventions)
             found = run_kernel(kernel, oracle, pictures=False).assessments
         except Exception:
             return None
         same = (a for a in found if a.index == self.index and len(a.allowance.truth) == len(self.truth))
-        return next((FailedOutput(kernel, oracle, one, found, self.effort, self.scope) for one in same), None)
+        return next(
+            (FailedOutput(kernel, oracle, one, found, self.effort, self.surroundings) for one in same), None
+        )
 
     @cached_property
     def repeatable(self) -> bool:

@@ -72,7 +72,7 @@ def narrowest(
     """The caller's contract, changed so that all of the `whole` call's outputs pass."""
     for change in _changes(failure, cause):
         if failure.passes_under(**change) and (
-            not failure.scope.output or passes_under(whole, assessments, **change)
+            not failure.surroundings.output or passes_under(whole, assessments, **change)
         ):
             return dataclasses.replace(failure.program.contract, **change)
     return None

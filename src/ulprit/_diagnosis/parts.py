@@ -19,7 +19,7 @@ from ulprit._budget.derivation import derive, program_of
 from ulprit._budget.estimate import flat
 from ulprit._budget.oracle import Assessment, Oracle
 from ulprit._diagnosis.effort import Effort, work_of_replay
-from ulprit._diagnosis.failure import FailedOutput, Indices, Kernel, Scope, output_of
+from ulprit._diagnosis.failure import FailedOutput, Indices, Kernel, Surroundings, output_of
 from ulprit._error_model.program import Program
 from ulprit._errors import UnfollowableError
 from ulprit._results import text
@@ -168,9 +168,16 @@ def _cut(kernel: Kernel | None, oracle: Oracle, wrong: Assessment, effort: Effor
         return only and _within_whole(only, lambda: Inputs(*call).for_kernel(), part)
 
     call = whole.inputs.call
-    scope = Scope(wrong.expected.name, call, on, work_of_replay(whole), part.output, part.arguments, [note])
+    surroundings = Surroundings(
+        wrong.expected.name, call, on, work_of_replay(whole), part.output, part.arguments, [note]
+    )
     return FailedOutput(
-        only and _within_whole(only, whole.inputs.for_kernel, part), small, found[0], found, effort, scope
+        only and _within_whole(only, whole.inputs.for_kernel, part),
+        small,
+        found[0],
+        found,
+        effort,
+        surroundings,
     )
 
 
@@ -183,7 +190,9 @@ def failure_of(
     work = work_of_replay(program)
     failure = _cut(kernel, oracle, wrong, effort) if work > _LARGE else None
     if failure is None:
-        scope = Scope(wrong.expected.name, program.inputs.call, lambda _: kernel, work, {}, {}, [])
-        failure = FailedOutput(kernel, oracle, wrong, others, effort, scope)
+        surroundings = Surroundings(
+            wrong.expected.name, program.inputs.call, lambda _: kernel, work, {}, {}, []
+        )
+        failure = FailedOutput(kernel, oracle, wrong, others, effort, surroundings)
     effort.allow_for(failure.work)
     return failure

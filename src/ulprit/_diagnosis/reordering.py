@@ -70,18 +70,20 @@ def _change(failure: FailedOutput, length: int) -> float | None:
     return max(shares, default=None)
 
 
-class Order(NamedTuple):
+class OrderEffect(NamedTuple):
     matters_in: Node | None
     """A sum whose order changes the errors."""
     matters_nowhere: bool
     """Whether every sum was put in another order, and the errors stayed."""
 
 
-def order_of_terms(failure: FailedOutput) -> Order:
+def order_of_terms(failure: FailedOutput) -> OrderEffect:
     sums = {length_of(node): node for node in running_sums(failure)}
     shares = []
     for length, node in sorted(sums.items(), reverse=True) if failure.repeatable else ():
         shares.append(_change(failure, length) if node.kind in (Kind.SUM, Kind.MATMUL) else None)
         if (shares[-1] or 0) >= _CHANGED:
-            return Order(node, False)
-    return Order(None, bool(shares) and all(share is not None and share < _UNCHANGED for share in shares))
+            return OrderEffect(node, False)
+    return OrderEffect(
+        None, bool(shares) and all(share is not None and share < _UNCHANGED for share in shares)
+    )

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,10 +24,14 @@ def _picks(shape: tuple[int, ...]) -> tuple[NDArray[np.intp], ...]:
     return np.unravel_index(flat, shape)
 
 
-def picked(array: Array) -> Floats:
+def picked_bits(array: Array) -> NDArray[Any]:
     """The same elements of every array of this shape."""
     bits = np.atleast_1d(array.bits)
-    return Array(bits[_picks(bits.shape)], array.format).values()
+    return bits[_picks(bits.shape)]
+
+
+def picked(array: Array) -> Floats:
+    return Array(picked_bits(array), array.format).values()
 
 
 def sample(array: Array) -> Floats:

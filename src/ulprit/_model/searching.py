@@ -20,6 +20,7 @@ from ulprit._model.graph import Buffer, Graph, Place, Role
 from ulprit._model.layouts import Layout, Shape, layouts
 from ulprit._model.likeness import CLOSE, RELATED
 from ulprit._values import arrays
+from ulprit._values.arrays import Array
 
 # Fewer values than this resemble something by chance.
 _FEWEST = 12
@@ -66,6 +67,7 @@ class ValueSearch:
         self._by_name = {place.name: place for place in graph.places}
         self._tensors = [tensor for tensor in tensors if np.prod(tensor.shape) >= _FEWEST]
         self._samples: dict[Shape, list[_Samples]] = {}
+        self._marks: dict[Dumped, bytes] = {}
 
     def _samples_for(self, shape: Shape) -> list[_Samples]:
         if shape not in self._samples:
@@ -130,9 +132,22 @@ class ValueSearch:
         )
 
     def _take(self, cut: Cut) -> None:
-        self.cuts.append(cut)
-        # The other ways to split or join the same tensors are out of the question now.
-        self.left = [t for t in self.left if t is not cut.tensor and t not in cut.tensor.parts]
+        """A tensor that was dumped under several names has one place."""
+        tensor, array = cut.tensor, cut.tensor.load()
+        alike = (t for t in self.left if t.shape == tensor.shape and t is not tensor)
+        for one in [tensor, *(t for t in alike if self._is_copy(t, tensor, array))]:
+            self.cuts.append(Cut(one, cut.place, cut.layout, cut.grounds))
+            # The other ways to split or join the same tensors are out of the question now.
+            self.left = [t for t in self.left if t is not one and t not in one.parts]
+
+    def _is_copy(self, other: Dumped, tensor: Dumped, array: Array) -> bool:
+        return self._mark(other) == self._mark(tensor) and arrays.same_bits(other.load(), array)
+
+    def _mark(self, tensor: Dumped) -> bytes:
+        """A few of its bits, which spare loading most tensors again."""
+        if tensor not in self._marks:
+            self._marks[tensor] = likeness.picked_bits(tensor.load()).tobytes()
+        return self._marks[tensor]
 
     def _take_close(self, best: dict[Dumped, _Candidate]) -> bool:
         count = len(self.cuts)
@@ -194,15 +209,25 @@ class ValueSearch:
             c.buffer.time for c in self.cuts if c.tensor in self._tensors and not _is_sharp(best, c.tensor)
         )
         trouble = min(far, default=np.inf)
-        since = max((cut.buffer.time for cut in self.cuts if cut.buffer.time < trouble), default=-1)
+        sound = [cut for cut in self.cuts if cut.buffer.time < trouble]
+        last = max(sound, key=lambda cut: cut.buffer.time, default=None)
+        # The wrong tensor may be an earlier sibling of the last right one, as the queries are of the values.
+        sources = (
+            stretch_to([last.place], Cuts([c for c in sound if c.buffer is not last.buffer])).cuts
+            if last
+            else []
+        )
+        since = max((cut.buffer.time for cut in sources), default=-1)
         ahead = [
             p
             for ps in self._places.values()
             for p in ps
             if p.view.buffer.time > since and p.view.buffer.varies
         ]
+        taken = {cut.buffer for cut in self.cuts if cut.layout.part is None}
         outputs = sorted(
-            (p for p in ahead if p.role is not Role.INTERMEDIATE), key=lambda p: p.view.buffer.time
+            (p for p in ahead if p.role is not Role.INTERMEDIATE and p.view.buffer not in taken),
+            key=lambda p: p.view.buffer.time,
         )
         kinds = {
             (naming.numbered(t.name) or [t.name])[0]: t for t in reversed(self.left) if t in self._tensors

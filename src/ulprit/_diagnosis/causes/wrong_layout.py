@@ -131,10 +131,10 @@ def strides(failure: FailedOutput) -> Iterator[Diagnosis]:
     def plain(call: Call) -> dict[str, Any]:
         return {name: editing.plain_copy(a) for name, a in arrays_of(call).items() if not editing.is_plain(a)}
 
-    whole, odd = failure.scope.call, plain(failure.scope.call)
+    whole, odd = failure.surroundings.call, plain(failure.surroundings.call)
     if not odd or not failure.bad.any():
         return
-    kernel = failure.scope.kernel_within(editing.replaced(whole, odd))
+    kernel = failure.surroundings.kernel_within(editing.replaced(whole, odd))
     other = failure.rerun(editing.replaced(failure.call, plain(failure.call)), kernel)
     if other is not None and other.passes:
         evidence = f"the kernel passes on a contiguous copy of {failure.named(*odd)}."
