@@ -20,9 +20,9 @@ import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import ulprit
 from ulprit._budget.running import run_kernel
-from ulprit._check import check_against
+from ulprit._check import Standard
+from ulprit._values.calls import Call
 
 DTYPES = ("float16", "bfloat16", "float32")
 LEAST_JUDGED, MOST_UNEXPLAINED = 0.95, 0.01
@@ -118,7 +118,7 @@ def _calls(op, dtype, count, seed, gradients):
     return good or poor[:count]
 
 
-def _sees_a_fault(op, budget):
+def _sees_a_fault(op, oracle):
     """The control: whether the op fails once its floats are a little too small. None if that changes none."""
     changed = []
 
@@ -128,7 +128,7 @@ def _sees_a_fault(op, budget):
         changed.append(bool((tensor.isfinite() & (tensor != 0)).any()))
         return tensor * FAULT
 
-    judgement = run_kernel(lambda *a, **k: tree_map_only(torch.Tensor, shrink, op(*a, **k)), budget, False)
+    judgement = run_kernel(lambda *a, **k: tree_map_only(torch.Tensor, shrink, op(*a, **k)), oracle, False)
     return judgement.report.verdict == "bug" if any(changed) else None
 
 
@@ -138,9 +138,10 @@ def _trial(op, dtype, call, gradients):
         return Trial(name, dtype, "not deterministic")
     try:
         # The two halves of `check`, so that the budget serves twice.
-        budget = ulprit.budget(op, *call, gradients=gradients)
-        report = check_against(op, budget)
-        seen = _sees_a_fault(op, budget) if report.ok and not gradients else None
+        standard = Standard.of(op, Call(*call), kernel=op, gradients=gradients)
+        oracle = standard.oracle(Call(*call))
+        report = standard.check(op, oracle, diagnose=False)
+        seen = _sees_a_fault(op, oracle) if report.ok and not gradients else None
     except Exception as error:
         if gradients and ("gradients=True" in str(error) or "ill-defined" in str(error)):
             return Trial(name, dtype, "no sample")

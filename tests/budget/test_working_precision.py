@@ -339,3 +339,15 @@ def test_float32_constants_may_be_rounded(n):
 def test_a_constant_may_be_added_before_the_scaling(dtype):
     y = randn(1 << 14, dtype=dtype)
     assert check(lambda y: (y + 10) * 0.1, lambda y: (y.float() / 10 + 1).to(dtype), y).ok
+
+
+@pytest.mark.parametrize("draw", [torch.randn, torch.rand, lambda *shape: torch.full(shape, 1.37)])
+@pytest.mark.parametrize("exponent", [-56, -60, -62, -70])
+def test_products_below_float32s_normal_range_may_be_rounded_or_flushed(draw, exponent):
+    torch.manual_seed(0)
+    a, b = draw(16, 1024) * 2.0**exponent, draw(1024, 16) * 2.0**exponent
+    judge, products = ulprit.budget(torch.mm, (a, b)).judge, a[:, :, None] * b
+    tiled = sum(map(torch.mm, a.split(16, 1), b.split(16)))
+    flushed = (products * (products.abs() >= 2.0**-126)).sum(1)
+    assert "bug" not in {judge(output).verdict for output in (tiled, products.sum(1), flushed)}
+    assert exponent < -56 or judge(tiled * 1.02).verdict == "bug"

@@ -117,5 +117,6 @@ def test_a_differing_argmax_is_a_near_tie_or_not():
     logits[2, 1] *= 1 + 2**-7
     logits[5, 7] = 20
     text = str(judged({"1": logits}, model, (ids,)))
+    assert "differs at 2 of 8 positions" in text
     assert "At position 2 the port picks token 1" in text and "a near tie." in text
     assert "At position 5 the port picks token 7" in text and "more than rounding explains" in text

@@ -24,6 +24,7 @@ def run_survey(folder, *options):
     return subprocess.run(command, capture_output=True, text=True), json.loads(log.read_text())
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_survey(tmp_path):
     pytest.importorskip("expecttest")
     options = *REGRESSIONS.split(), "addr", "bernoulli", "--also", "60", "--samples", "1"
@@ -39,13 +40,13 @@ def test_a_sample_of_the_survey(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:index_reduce")
-def test_the_reproducers_print_what_the_page_says(capsys, monkeypatch):
-    # On some CPUs oneDNN has 16-bit transposed convolutions of its own.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+def test_the_reproducers_print_what_the_page_says(capsys):
     page = (ROOT / "docs/pytorch-findings.md").read_text()
     code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     assert "ulprit" not in code
-    exec(code, {})
+    # On some CPUs oneDNN has 16-bit transposed convolutions of its own.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        exec(code, {})
     printed = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"got (?!1\.5)\S+, exact 1\.543", printed[-1])
     assert printed[:-1] == re.findall(r"# (got .*)", code)[:-1]

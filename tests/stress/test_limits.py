@@ -87,8 +87,8 @@ def test_a_gross_failure_is_reported_before_a_mild_one():
 
 def test_a_test_that_cannot_be_written_loses_no_finding(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(ulprit.UsageError, match="file"):
-        search(lambda x: 2 * silu(x), silu, write_test=tmp_path / "file" / "test_found.py")
+    report = search(lambda x: 2 * silu(x), silu, write_test=tmp_path / "file" / "test_found.py")
+    assert report.causes[0] == "wrong-scale" and "could not be written" in str(report)
 
 
 class Mode(enum.Enum):

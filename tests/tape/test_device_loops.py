@@ -10,7 +10,7 @@ from ulprit import _native, formats
 from ulprit._tape import device_loops
 
 each_format = pytest.mark.parametrize(
-    "format", map(formats.get, ["float32", "bfloat16", "float8_e4m3fn"]), ids=str
+    "format", [formats.get(name) for name in ("float32", "bfloat16", "float8_e4m3fn")], ids=str
 )
 
 

@@ -45,6 +45,8 @@ _TERMS = ("grad_output", "source", "src", "values")
 # Neighbouring results of a scan share most of their error.
 _SCAN_SHARED = 0.7
 FLOAT32_ROUNDOFF = 2.0**-24
+# Terms with a norm of this many of the smallest steps lose less to them than to their other roundings.
+_CLEAR = 2.0**40
 
 
 class Terms(NamedTuple):
@@ -271,10 +273,26 @@ def _linear(node: Node, arguments: Arguments, results: list[Tensor], u: float) -
     return spreads
 
 
+def near_the_bottom(spread: Spread, step: float) -> Spread:
+    """With the error of products that are rounded to multiples of `step`, however small they are."""
+    terms = spread.terms
+    if terms is None or not bool(((terms.norm > 0) & (terms.norm < step * _CLEAR)).any()):
+        return spread
+    most = torch.minimum(terms.norm * terms.number**0.5, torch.as_tensor(terms.number * step / 2))
+    return widened(spread, most / torch.as_tensor(3 * terms.number).clamp_min(1).sqrt(), most * _EQUAL_TERMS)
+
+
 def spreads(
     node: Node, arguments: Arguments, results: list[Tensor], accumulator: formats.Format
 ) -> list[Spread]:
     """One for each result, or none if the op adds nothing up."""
+    found = _relative(node, arguments, results, accumulator)
+    return [near_the_bottom(s, accumulator.smallest_subnormal) for s in found] if node.rule.product else found
+
+
+def _relative(
+    node: Node, arguments: Arguments, results: list[Tensor], accumulator: formats.Format
+) -> list[Spread]:
     result, u = results[0], accumulator.unit_roundoff
     if not any(r.numel() for r in results):
         return []

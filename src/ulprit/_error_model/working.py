@@ -12,7 +12,7 @@ from ulprit._aten.rules import Arguments
 from ulprit._error_model import tensor_cores
 from ulprit._error_model.decay_gradients import DecayGradients
 from ulprit._error_model.storing import Storing
-from ulprit._error_model.sums import FLOAT32_ROUNDOFF, ONE_ROUNDING, Spread, Terms, widened
+from ulprit._error_model.sums import FLOAT32_ROUNDOFF, ONE_ROUNDING, Spread, Terms, near_the_bottom, widened
 from ulprit._tape.machine import Machine
 from ulprit._tape.nodes import Node, Ref, Slot
 from ulprit.formats import Format
@@ -37,6 +37,8 @@ _SPLIT, _SPLIT_SHARED = 3.0, 1.0
 _CHUNK = 32
 # A backward pass gets softmax's weights from a saved logarithm: one rounding of that, and one of the score.
 _SAVED_LOGARITHM = 2.0
+# A kernel that flushes float32's subnormals loses a product below half of this.
+_FLUSHED = 2.0**-125
 
 
 def _neighbourhood(norm: Tensor) -> Tensor:
@@ -112,6 +114,8 @@ class WorkingPrecision:
                 for spread, r in zip(spreads, results, strict=True)
                 if spread.terms
             ]
+        if node.rule.product:
+            spreads = [near_the_bottom(spread, _FLUSHED) for spread in spreads]
         if _slides_a_filter(node, arguments):
             spreads[0] = widened(spreads[0], _norm_anywhere(node, arguments) * (_BY_FFT * FLOAT32_ROUNDOFF))
         if regrouped is not None:

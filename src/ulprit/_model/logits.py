@@ -78,7 +78,10 @@ def tokens(cut: Cut, own: Tensor, seed: int, roundoff: float) -> list[Token]:
     """`own` are the model's logits, and `roundoff` is that of the port's dtype if the contract states one."""
     got, generator = cut.values().cpu(), torch.Generator().manual_seed(seed)
     chosen = got.reshape(-1, got.shape[-1]).float().argmax(-1, keepdim=True)
-    likely = own.reshape(-1, own.shape[-1]).cpu().float().topk(min(_LIKELY, own.shape[-1])).indices
+    rows = own.reshape(-1, own.shape[-1]).cpu().float()
+    likely = rows.topk(min(_LIKELY, own.shape[-1])).indices
+    # Of equal logits, both sides pick the first.
+    likely[:, 0] = rows.argmax(-1)
     asked = torch.cat([likely, chosen], 1)
     exact, moved = _log_probabilities(own, asked), _log_probabilities(got, asked)
     runs = torch.stack([_log_probabilities(_noisy(cut, generator, roundoff), likely) for _ in range(_RUNS)])

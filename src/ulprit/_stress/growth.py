@@ -128,6 +128,9 @@ class Costs:
             rung = top * (_STEP if sure else 2) // start * start
             hopeless = sure and not _predicted(rungs, goal).fits(work)
             if hopeless or rung >= goal or rung in tried or not _predicted(rungs, rung).fits(work):
-                return
+                # Until the power is known it is taken to be high, and a smaller size shows it for less.
+                rung = min(rungs) // 2
+                if sure or rung in tried or not rung:
+                    return
             tried.add(rung)
             yield rung

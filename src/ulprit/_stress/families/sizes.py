@@ -123,11 +123,14 @@ def _lengths(scope: Scope) -> Iterator[Trial]:
             scope.unaffordable.append(Trial(scope.sizes | {name: _LENGTHS[0]}))
             continue
         start = yield from _start(scope, name)
+        longest = biased = 0
         for length in _LENGTHS:
             size = yield from _reach(scope, start, name, length, MOST_WORK)
-            if names and size and length in _LENGTHS[2::2]:
+            longest = size or longest
+            if longest > biased and names and length in _LENGTHS[2::2]:
+                biased = longest
                 for way, amount in (OFFSET, 2), (CONSTANT, 1):
-                    yield Trial(start | {name: size}, (Change(way, amount, names),))
+                    yield Trial(start | {name: longest}, (Change(way, amount, names),))
 
 
 def _from_length(bench: Bench, first: Outcome, small: Outcome) -> str | None:
