@@ -206,3 +206,29 @@ def test_aliases_are_tried_on_request():
 
     finds("aliases", faulty, reference, reference, inputs, also=["aliases"])
     assert search(faulty, reference, inputs, only="aliases").ok
+
+
+def test_a_kernel_may_hold_rounded_values_as_integers_which_have_no_nan():
+    def reference(x):
+        return (x.float() * 8).round().clamp(-128, 127).sum(-1)
+
+    report = search(
+        lambda x: (x.float() * 8).round().clamp(-128, 127).char().sum(-1).float(), reference, only="nans"
+    )
+    assert report.ok, str(report)
+
+
+def test_attention_is_searched_beyond_its_own_length_with_terms_of_one_sign():
+    def inputs(dtype, n=256, d=8):
+        return tuple(torch.randn(2, n, d).to(dtype) for _ in range(3))
+
+    def reference(q, k, v):
+        return ((q.float() @ k.float().mT).softmax(-1) @ v.float()).to(q.dtype)
+
+    def kernel(q, k, v):
+        seen.append((q.shape[1], bool(v.mean() > 0.5)))
+        return reference(q, k, v)
+
+    seen = []
+    assert search(kernel, reference, inputs, only="lengths").ok
+    assert (515, True) in seen
