@@ -191,6 +191,7 @@ def test_an_index_whose_offset_wraps_at_32_bits():
         return torch.randn(32, 64).to(dtype), torch.randint(32, (5,))
 
     finds("far-indices", faulty, reference, reference, inputs)
+    assert search(faulty, reference, inputs, only="far-indices").causes == ("overflow",)
 
 
 def test_aliases_are_tried_on_request():

@@ -155,6 +155,7 @@ class Oracle:
                 objection is None
                 or objection.flaw is Flaw.NOT_FINITE
                 or (objection.severity > _CERTAIN and not budget.steps)
+                or (objection.severity > _CERTAIN and measured(budget.allowance, outside.got).is_widespread)
             ):
                 break
         outside = replace(outside, working_dtype=budget.dtype, objection=objection)

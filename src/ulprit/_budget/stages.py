@@ -14,6 +14,7 @@ T = TypeVar("T")
 GROSS = 16.0
 # And this is beyond what 16 runs can have, unless a decision flips: Student's t passes 24 once in 1e13.
 _CERTAIN = 3.0
+_MANY = 256
 
 
 class Measured(NamedTuple):
@@ -23,6 +24,11 @@ class Measured(NamedTuple):
     @property
     def admitted(self) -> bool:
         return self.allowance.admits(self.measure)
+
+    @property
+    def is_widespread(self) -> bool:
+        """Too much is outside for rare flips. One that moves so much is no rare one, and few runs find it."""
+        return self.measure.outside > max(_MANY, len(self.allowance.truth) / 4)
 
     @property
     def excess(self) -> float:
@@ -88,7 +94,8 @@ class AllowanceStages(Stages[Allowance]):
         """Measure against ever better estimates, until the outcome is certain."""
         for number, stage in enumerate(self):
             found = [measured(allowance, got) for allowance, got in zip(stage, gots, strict=True)]
-            failed = [m.measure for m in found if not (m.admitted or m.allowance.format.name == "float64")]
-            if not failed or (number and not self._jumps and all(m.worst > _CERTAIN for m in failed)):
+            failed = [m for m in found if not (m.admitted or m.allowance.format.name == "float64")]
+            certain = (m.measure.worst > _CERTAIN and (m.is_widespread or not self._jumps) for m in failed)
+            if not failed or (number and all(certain)):
                 break
         return found

@@ -49,7 +49,9 @@ def _switches(failure: FailedOutput, cause: Cause | None) -> list[str]:
 def _changes(failure: FailedOutput, cause: Cause | None) -> Iterator[Change]:
     """Those that hide less come first."""
     contract, switches = failure.program.contract, _switches(failure, cause)
-    for count in (1, 2):
+    # Each trial costs a whole check. What fails with every switch on fails with fewer.
+    hopeless = len(switches) > 2 and not failure.passes_under(**dict.fromkeys(switches, True))
+    for count in () if hopeless else (1, 2):
         yield from (dict.fromkeys(names, True) for names in itertools.combinations(switches, count))
     if contract.strict and cause in _OF_PRECISION:
         yield {"strict": False}

@@ -10,6 +10,8 @@ from ulprit._diagnosis import injection, observations, roughness
 from ulprit._diagnosis.failure import FailedOutput
 from ulprit._tape import rounding
 from ulprit._tape.nodes import Node
+from ulprit._values import editing
+from ulprit._values.calls import Call
 from ulprit.formats import Format
 
 _SHIFTS = (1, 2, 4, 6, 8, 12, 16, 24, 40, 64, 96)
@@ -39,12 +41,23 @@ def extents(failure: FailedOutput) -> list[tuple[list[Node], float, float]]:
     return found
 
 
+def _times(failure: FailedOutput, shift: int) -> Call | None:
+    """None if most values of an input would leave its format, and so be other values."""
+    call = failure.edit(functools.partial(np.multiply, 2.0**shift))
+    scaled = editing.float_arguments(call)
+    for name, array in editing.float_arguments(failure.call).items():
+        meant, held = editing.values_of(array) * 2.0**shift, editing.values_of(scaled[name])
+        if shift > 0 and 2 * np.count_nonzero(np.abs(held) < np.abs(meant)) > held.size:
+            return None
+    return call
+
+
 def _passing_shift(failure: FailedOutput, sign: int, zeros: bool) -> int | None:
     format, lost = failure.allowance.format, failure.lost
     for shift in _SHIFTS:
-        call = failure.edit(functools.partial(np.multiply, 2.0 ** (sign * shift)))
-        outputs = failure.outputs_on(call)
-        if outputs is None:
+        call = _times(failure, sign * shift)
+        outputs = call and failure.outputs_on(call)
+        if call is None or not outputs:
             break
         got, truth = outputs
         # Losing an answer that the output's format holds is the symptom; see where it ends.

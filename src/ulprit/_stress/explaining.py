@@ -47,8 +47,10 @@ class Explainer:
         self._bench, self._explorer, self._diagnose = bench, explorer, diagnose
 
     def _diagnosed(self, outcome: Outcome) -> Explanation:
-        report = outcome.report
-        if self._diagnose:
+        report, family = outcome.report, outcome.trial.family
+        if self._diagnose and family.cause and not report.diagnoses and (shown := family.cause(outcome)):
+            report = with_causes(report, [shown])
+        elif self._diagnose:
             with self._bench.setting(outcome.trial):
                 report = diagnosed(self._bench.kernel_for(outcome.trial), outcome.oracle, outcome.judgement)
         return Explanation(report, outcome, outcome)
@@ -81,7 +83,10 @@ class Explainer:
             # A value that is kept in too few bits has too narrow a range as well, which does far more harm.
             other.report = with_causes(other.report, [other.report.diagnoses[0], mild.report.diagnoses[0]])
         elif own is not None and (
-            cause is None or (own in _OF_PRECISION and cause in _OF_RANGE + _OF_PRECISION)
+            cause is None
+            or (own in _OF_PRECISION and cause in _OF_RANGE + _OF_PRECISION)
+            # Where a wrong constant outweighs all else, it is one factor.
+            or (own, cause) == (Cause.WRONG_FORMULA, Cause.WRONG_SCALE)
         ):
             mild.note(f"It gets worse: the input {gross.trial} gives {_size(gross)}.")
             return mild

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from ulprit._results.report import Diagnosis
 from ulprit._values.calls import Call
 
 if TYPE_CHECKING:
@@ -72,6 +73,8 @@ class Family:
     """Makes a failure smaller, before its sizes are."""
     cliff: "Callable[[Bench, Outcome, Outcome], str | None] | None" = None
     """Says where the kernel starts to fail, from the first failure and the smallest."""
+    cause: "Callable[[Outcome], Diagnosis | None] | None" = None
+    """For a family whose own trials are the experiment that shows it."""
 
 
 ORDINARY = Family("ordinary", Stage.STATE, lambda _: ())

@@ -83,7 +83,9 @@ def _with_term_scaled(failure: FailedOutput, site: list[Node], name: str, factor
 
 def of_a_value(failure: FailedOutput) -> Iterator[Hypothesis]:
     """A factor passes through a product or a cast, so it is tried only where it would stop. Last first."""
-    for site in sorted(injection.sites(failure), key=lambda site: (not site[0].rule.product, -site[0].index)):
+    # Any factor that is small enough gives zeros.
+    sites = injection.sites(failure) if failure.got[failure.bad].any() or not failure.bad.any() else []
+    for site in sorted(sites, key=lambda site: (not site[0].rule.product, -site[0].index)):
         node = site[0]
         if node.kind is Kind.CAST or not (node.rule.product or node.rule.scales or node.kind is Kind.SUM):
             continue

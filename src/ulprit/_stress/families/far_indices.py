@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
+from ulprit._results.report import Diagnosis
+from ulprit._results.verdict import Cause
 from ulprit._stress import wrappers
 from ulprit._stress.bench import Bench, Outcome
 from ulprit._stress.families import integers
@@ -59,10 +61,24 @@ def _trials(scope: Scope) -> Iterator[Trial]:
                 break
 
 
-def _needs_small_indices(_: Bench, failure: Outcome) -> str | None:
+def _distance(failure: Outcome) -> int:
     assert failure.trial.wrapper is not None
-    near = failure.trial.wrapper.extra_for(failure.trial.sizes)[-1] == 1 << _POWERS[0]
-    return "the kernel computes with the index itself" if near else None
+    return int(failure.trial.wrapper.extra_for(failure.trial.sizes)[-1])
+
+
+def _needs_small_indices(_: Bench, failure: Outcome) -> str | None:
+    return "the kernel computes with the index itself" if _distance(failure) == 1 << _POWERS[0] else None
+
+
+def _wrapped_offset(failure: Outcome) -> Diagnosis | None:
+    if _distance(failure) != 1 << _POWERS[-1]:
+        return None
+    evidence = (
+        f"the kernel passes on the same rows behind 2^{_POWERS[-2]} elements, and fails behind "
+        f"2^{_POWERS[-1]}, which a 32-bit offset cannot reach."
+    )
+    fix = "widen the index to 64 bits before it is multiplied by a stride."
+    return Diagnosis(cause=Cause.OVERFLOW, evidence=evidence, fix=fix)
 
 
 FAMILIES = [
@@ -73,5 +89,6 @@ FAMILIES = [
         Raising.REFUSAL_IF_MEANT,
         tentative=True,
         excuse=_needs_small_indices,
+        cause=_wrapped_offset,
     )
 ]
