@@ -49,6 +49,7 @@ def keep_best(x):
 
 
 @pytest.mark.parametrize("winners", [[0, 1, 2], [21, 22, 23]])
+@pytest.mark.slow
 def test_exact_ties_may_go_by_index_on_any_number_of_rows(winners):
     x = torch.full((3000, 24), 0.5)
     judge = ulprit.budget(keep_best, (x,)).judge

@@ -139,6 +139,7 @@ def test_a_scan_may_be_chunked(dtype):
     assert (report := check(chunked, scan, *args)).ok, report
 
 
+@pytest.mark.slow
 def test_a_long_memory_may_not_be_kept_narrow():
     args = (*(randn(160, 8) for _ in range(3)), torch.full((160,), -1e-3))
     assert check(lambda *args: scan(*args, F16), scan, *args).verdict == "bug"
@@ -351,3 +352,27 @@ def test_products_below_float32s_normal_range_may_be_rounded_or_flushed(draw, ex
     flushed = (products * (products.abs() >= 2.0**-126)).sum(1)
     assert "bug" not in {judge(output).verdict for output in (tiled, products.sum(1), flushed)}
     assert exponent < -56 or judge(tiled * 1.02).verdict == "bug"
+
+
+@pytest.mark.parametrize("group", [64, 1024])
+@pytest.mark.parametrize("per_group", [False, True])
+def test_a_zero_point_may_be_taken_out_of_a_float32_product(group, per_group):
+    torch.manual_seed(0)
+    shape = 1024 // group, group
+    x, codes, scale = (
+        torch.rand(4, *shape),
+        torch.randint(16, (32, *shape)).byte(),
+        torch.rand(32, shape[0], 1),
+    )
+    zero = torch.rand_like(scale) + 7 if per_group else 7.5
+
+    def reference(x, codes, scale):
+        return x.flatten(1) @ ((codes.float() - zero) * scale).flatten(1).T
+
+    def apart(x):
+        dots, sums = torch.einsum("mgk,ngk->mng", x, codes.float()), x.sum(-1)[:, None, :, None]
+        return ((dots[..., None] - sums * zero) * scale).sum((-1, -2))
+
+    judge = ulprit.budget(reference, (x, codes, scale)).judge
+    assert judge(apart(x)).ok
+    assert judge(apart(x.half().float())).verdict == "bug"

@@ -26,6 +26,7 @@ def main(*args):
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
+@pytest.mark.slow
 def test_real_drift_is_rounding_and_a_changed_eps_is_a_bug(tmp_path, capfd):
     script = write(
         tmp_path,
@@ -56,6 +57,7 @@ def test_real_drift_is_rounding_and_a_changed_eps_is_a_bug(tmp_path, capfd):
     assert "eps is 1e-05 in A and 1e-06 in B" in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_other_interpreter_needs_only_pytorch(tmp_path):
     """Here none of ulprit's dependencies can be imported, nor can ulprit be by its name."""
     (tmp_path / "sitecustomize.py").write_text(

@@ -76,6 +76,7 @@ def test_a_file_of_format_version_1_is_still_read():
     assert_tells_builds_from_bugs(lambda output: subject(lambda x: output, (RAMP,)).judge(VERSION_1)[0])
 
 
+@pytest.mark.slow
 def test_a_golden_holds_under_another_instruction_set(tmp_path):
     script = (
         "import sys, pathlib, torch, goldens.test_goldens as t;"
@@ -329,6 +330,7 @@ def test_unused_goldens_are_listed_and_kept(suite):
     assert goldens(suite) == before
 
 
+@pytest.mark.slow
 def test_under_xdist(suite):
     serial = goldens(suite)
     shutil.rmtree(suite.path / "ulprit_goldens")

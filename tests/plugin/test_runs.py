@@ -21,6 +21,7 @@ MATRIX = [
 ]
 
 
+@pytest.mark.slow
 def test_serial_xdist_and_isolated_runs_give_the_same_report(run):
     serial = run(SUITE)
     serial.assert_outcomes(passed=5, failed=2, skipped=3)
@@ -74,6 +75,7 @@ def test_a_provider_that_raises_shows_its_own_code_and_the_size(run):
     assert "judge.py" not in result.text
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_fails_one_test(run):
     source = (
         OP
@@ -100,6 +102,7 @@ row_sum.register_impl("after")(row_sum)
     result.stdout.fnmatch_lines(["*did not end within 4 s*", "*in hang"])
 
 
+@pytest.mark.slow
 def test_a_dead_xdist_worker_is_not_a_pass(run):
     source = OP + "import os\nrow_sum.register_impl('exit')(lambda x: os._exit(1))"
     result = run(source, "-n1", "--max-worker-restart=0", "--ulprit-tolerances", "-k", "exit")

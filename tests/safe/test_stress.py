@@ -26,6 +26,7 @@ def stress(kernel, name, dtype, dim):
 # torch.var warns of an axis of size 1, which stress tries.
 @pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
 @pytest.mark.parametrize(("name", "dtype", "dim"), ALONG_LAST + ALONG_FIRST)
+@pytest.mark.slow
 def test_safe_reduction_passes_stress(name, dtype, dim):
     report = stress(lambda x: getattr(safe, name)(x, dim), name, dtype, dim)
     assert report.ok, str(report)

@@ -197,6 +197,7 @@ def test_gradients_are_searched_too():
     assert report.verdict == "bug" and "gradient of argument 0" in report.summary
 
 
+@pytest.mark.slow
 def test_the_written_test_fails_until_the_kernel_is_mended(tmp_path, monkeypatch):
     module = tmp_path / "my_kernels.py"
     text = (

@@ -108,8 +108,10 @@ class Noise:
                 total += (value - exact).abs().where(value != exact, 0)
         return total
 
-    def _stored(self, value: Tensor, format: Format) -> Tensor:
+    def _stored(self, value: Tensor | float, format: Format) -> Tensor:
         """An input is on the grid, but stands for whatever a kernel makes of it first."""
+        if not (isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())):
+            value = torch.as_tensor(value, dtype=torch.float64)
         if format.bits > 8:
             return rounding.perturb(value, format, self._rng, tiny=NEAR_BOTTOM, always=True)
         # Softmax's weights are narrowed before they are normalised, when the largest of a row is 1.

@@ -5,6 +5,7 @@ product, what comes out of a bounded function, and a few partial sums. It does n
 every step, a phase, or a value that is about to cancel against a constant.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 
 from ulprit import formats
@@ -67,6 +68,8 @@ class _Origin:
     gated: bool = False
     """They are such results, scaled at most: an activation."""
     maximum: bool = False
+    codes: bool = False
+    """They are small integers, scaled at most."""
 
 
 def _phases(nodes: list[Node]) -> set[int]:
@@ -89,6 +92,16 @@ def _computed_on(nodes: list[Node]) -> set[Slot]:
     return slots
 
 
+def _operands_of_products(nodes: list[Node]) -> set[Slot]:
+    """The slots whose values go into a product, scaled at most."""
+    slots = set[Slot]()
+    for node in reversed(nodes):
+        passes = node.kind in _COPYING or node.rule.scales
+        if node.rule.product or (passes and any(ref.slot in slots for ref in node.outputs)):
+            slots.update(ref.slot for ref in node.inputs)
+    return slots
+
+
 def _multiplies(node: Node) -> bool:
     squares = node.kind is Kind.ARITHMETIC and node.arguments.get("exponent") == 2
     return node.rule.product or squares or (node.rule.scales and len(node.inputs) == 2)
@@ -104,6 +117,7 @@ class _Planner:
         """Rounds only what the working dtype holds as a subnormal."""
         self._origins: dict[Slot, _Origin] = {}
         self._phases, self._computed_on = _phases(nodes), _computed_on(nodes)
+        self._multiplied = _operands_of_products(nodes)
         self._summed = {node.inputs[0].slot for node in nodes if node.kind is Kind.SUM}
         self._decays: set[tuple[str | None, str]] = set()
         """The lines and ops that give what a recurrence multiplies its state by."""
@@ -119,7 +133,7 @@ class _Planner:
             return self._origins.get(ref.slot, _Origin())
         format = arrays.describe(ref.slot.dtype)[0]
         if not ref.real:
-            return _Origin(narrow=1 < format.bits <= 8)
+            return _Origin(narrow=1 < format.bits <= 8, codes=format.bits > 1)
         narrow = self._stated or format.bits <= max(16, self._working.bits)
         return _Origin(data=True, narrow=narrow, given=format, fp8=format.bits <= 8)
 
@@ -181,6 +195,22 @@ class _Planner:
             return _REARRANGED
         return int(node.rule.addition and len(origins) == 1 and origins[0].narrow)
 
+    def _offset(self, node: Node) -> dict[str, Format]:
+        """x @ (codes + offset) may be x @ codes + sum(x) * offset: two sums that grow if x has one sign.
+
+        They err as if the offset had fewer bits: one, and half a bit more each time that their length doubles.
+        """
+        out = node.outputs[0]
+        if not (node.rule.addition and out.real and out.slot in self._multiplied and all(out.shape)):
+            return {}
+        for own, other in (("self", "other"), ("other", "self")):
+            codes, offset = node.arguments.get(own), node.arguments.get(other)
+            shares = math.prod(out.shape) // (math.prod(offset.shape) if isinstance(offset, Ref) else 1)
+            if isinstance(codes, Ref) and self._origin(codes).codes and offset and shares > 1:
+                lost = 1 + math.ceil(math.log2(min(shares, max(out.shape[-2:]))) / 2)
+                return {other: replace(_FLOAT32, name=f"float32 less {lost} bits", bits=32 - lost)}
+        return {}
+
     def _visit(self, node: Node) -> Storing:
         storing, origins = Storing(node.name), [self._origin(ref) for ref in node.inputs]
         if not node.outputs:
@@ -208,6 +238,10 @@ class _Planner:
             made = replace(made, gate=node, gated=True)
         elif node.rule.exponential and made.data:
             made = replace(made, exponential=node)
+        if node.kind in _COPYING or node.rule.scales or not node.outputs[0].real:
+            made = replace(made, codes=any(origin.codes for origin in origins))
+        if self._working.bits == 32:
+            storing.operands |= self._offset(node)
         storing.result = self._result(node, origins, made.steps)
         storing.further_roundings = self._further_roundings(node, origins)
         storing.partial_sums = node.rule.product or (node.kind in (*_SUMS, Kind.SCAN) and made.narrow)
