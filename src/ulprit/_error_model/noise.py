@@ -13,6 +13,7 @@ from ulprit._aten.schemas import each
 from ulprit._contract import NEAR_BOTTOM
 from ulprit._error_model import selection
 from ulprit._error_model.choices import Key, is_quantizer, key, with_choice
+from ulprit._error_model.sums import ONE_ROUNDING
 from ulprit._error_model.survey import FLOAT32, TF32, Facts, Survey, decides, decides_path, tiny
 from ulprit._tape import rounding
 from ulprit._tape.nodes import Node, Ref, Slot
@@ -108,12 +109,13 @@ class Noise:
                 total += (value - exact).abs().where(value != exact, 0)
         return total
 
-    def _stored(self, value: Tensor | float, format: Format) -> Tensor:
+    def _stored(self, value: Tensor | float, format: Format, alike: bool) -> Tensor:
         """An input is on the grid, but stands for whatever a kernel makes of it first."""
         if not (isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())):
             value = torch.as_tensor(value, dtype=torch.float64)
         if format.bits > 8:
-            return rounding.perturb(value, format, self._rng, tiny=NEAR_BOTTOM, always=True)
+            offset = self._rng.gauss(0, ONE_ROUNDING) if alike else 0.0
+            return rounding.perturb(value, format, self._rng, tiny=NEAR_BOTTOM, always=True, offset=offset)
         # Softmax's weights are narrowed before they are normalised, when the largest of a row is 1.
         top = value.abs().amax(-1, keepdim=True).clamp_min(NEAR_BOTTOM) if value.numel() else 1.0
         return rounding.perturb(value / top, format, self._rng) * top
@@ -139,9 +141,11 @@ class Noise:
             name: self._operand(node, arguments[name], format) for name, format in facts.operands.items()
         }
         if facts.storing:
-            stored = facts.storing.operands.items()
+            stored, offset = facts.storing.operands.items(), facts.storing.offset
             arguments |= {
-                name: self._stored(arguments[name], to) for name, to in stored if name not in facts.operands
+                name: self._stored(arguments[name], to, name == offset)
+                for name, to in stored
+                if name not in facts.operands
             }
         if node.estimated or (facts.library and node.rule.sensitive):
             seed = self._rng.getrandbits(63)

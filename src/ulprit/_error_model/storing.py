@@ -43,6 +43,8 @@ class Storing:
     """It is an exponential that a recurrence multiplies its state by."""
     further_roundings: int = 0
     """It ends a formula that a kernel may rearrange, rounding so many more values of the result's size."""
+    offset: str | None = None
+    """The operand that is a zero point. What multiplies it may err alike in all groups."""
 
 
 @dataclass(frozen=True)
@@ -240,8 +242,10 @@ class _Planner:
             made = replace(made, exponential=node)
         if node.kind in _COPYING or node.rule.scales or not node.outputs[0].real:
             made = replace(made, codes=any(origin.codes for origin in origins))
-        if self._working.bits == 32:
-            storing.operands |= self._offset(node)
+        for name, format in self._offset(node).items():
+            storing.offset = name
+            if self._working.bits == 32 or name not in storing.operands:
+                storing.operands[name] = format
         storing.result = self._result(node, origins, made.steps)
         storing.further_roundings = self._further_roundings(node, origins)
         storing.partial_sums = node.rule.product or (node.kind in (*_SUMS, Kind.SCAN) and made.narrow)

@@ -36,6 +36,8 @@ class Explanation:
 
 
 def _size(outcome: Outcome) -> str:
+    if outcome.severity <= 1:
+        return "errors that are within the budget one by one, but not together"
     finite = math.isfinite(outcome.severity)
     return (
         f"errors of up to {outcome.severity:.3g} times the budget" if finite else "a result beyond any budget"
@@ -87,6 +89,8 @@ class Explainer:
             or (own in _OF_PRECISION and cause in _OF_RANGE + _OF_PRECISION)
             # Where a wrong constant outweighs all else, it is one factor.
             or (own, cause) == (Cause.WRONG_FORMULA, Cause.WRONG_SCALE)
+            # A wrong count is zero at some size.
+            or ((own, cause) == (Cause.WRONG_SCALE, Cause.SPECIAL_VALUES) and not gross.trial.changes)
         ):
             mild.note(f"It gets worse: the input {gross.trial} gives {_size(gross)}.")
             return mild

@@ -4,7 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ulprit._stress.changes import CONSTANT, OFFSET, Way, changed, edge, largest, rows_of, size_of, varied
+from ulprit._stress.changes import (
+    CONSTANT,
+    OFFSET,
+    Change,
+    Way,
+    changed,
+    edge,
+    largest,
+    rows_of,
+    size_of,
+    varied,
+)
 from ulprit._stress.scope import Scope
 from ulprit._stress.trial import Family, Stage, Trial
 from ulprit._values import editing
@@ -13,6 +24,8 @@ from ulprit.formats import Format
 
 # Past these a square leaves float32's range.
 _HUGE, _MINUTE = 2.0**70, 2.0**-70
+# 32 such values overflow float16, and yet they are over 16 times below its top, where nothing is excused.
+_HIGH = 2600.0
 
 
 def _with_outliers(x: Floats, amount: float, rng: np.random.Generator) -> Floats:
@@ -33,6 +46,7 @@ def _in_steps(x: Floats, steps: float, _: np.random.Generator) -> Floats:
 
 
 _SCALE = Way("times {:.4g}", lambda x, a, _: x * a, largest)
+_AROUND = Way("moved to about {:.4g}", lambda x, a, _: a * (1 + x / size_of(x) / 16))
 _SPREAD = Way("spread over 2^+-{:.3g}", lambda x, a, rng: x * 2 ** rng.uniform(-a, a, x.shape))
 _SUBNORMAL = Way("of size {:.3g}", lambda x, a, _: x * (a / size_of(x)), largest)
 _SIGN = Way("all of sign {:+.0f}", lambda x, a, _: np.abs(x) * a)
@@ -70,6 +84,11 @@ def _offsets(scope: Scope) -> Iterator[Trial]:
     yield from changed(scope, OFFSET, (8, -8), together=[8])
     yield from changed(scope, OFFSET, (100, -100), together=[100], others=(16, -16), stage=Stage.HARSH)
     yield from changed(scope, OFFSET, (1000, -1000, *[2**14] * _is_wide(scope)), stage=Stage.EXTREME)
+    first, rest = varied(scope)[:1], varied(scope)[1:]
+    if rest:
+        # The answer stays far from overflow, so that a sum of the first argument alone shows if it does not.
+        large = Change(_AROUND, _HIGH, first)
+        yield scope.trial(large, Change(_SCALE, 2**-6, rest), stage=Stage.EXTREME)
 
 
 def _zeros(scope: Scope) -> Iterator[Trial]:
