@@ -22,7 +22,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ulprit._budget.running import run_kernel
 from ulprit._check import Standard
-from ulprit._values.calls import Call
 
 DTYPES = ("float16", "bfloat16", "float32")
 LEAST_JUDGED, MOST_UNEXPLAINED = 0.95, 0.01
@@ -132,14 +131,14 @@ def _sees_a_fault(op, oracle):
     return judgement.report.verdict == "bug" if any(changed) else None
 
 
-def _trial(op, dtype, call, gradients):
+def _trial(op, dtype, call, gradients, contract):
     name = op.full_name
     if not _is_deterministic(op, call):
         return Trial(name, dtype, "not deterministic")
     try:
         # The two halves of `check`, so that the budget serves twice.
-        standard = Standard.of(op, Call(*call), kernel=op, gradients=gradients)
-        oracle = standard.oracle(Call(*call))
+        standard = Standard.of(op, call, kernel=op, contract=contract, gradients=gradients)
+        oracle = standard.oracle(call)
         report = standard.check(op, oracle, diagnose=False)
         seen = _sees_a_fault(op, oracle) if report.ok and not gradients else None
     except Exception as error:
@@ -163,11 +162,11 @@ def entries(patterns=("*",), dtypes=DTYPES, gradients=False):
     ]
 
 
-def survey(op, dtype, samples=2, seed=0, gradients=False):
+def survey(op, dtype, samples=2, seed=0, gradients=False, strict=False):
     """One trial for each chosen sample of an entry."""
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng():
         calls = _calls(op, getattr(torch, dtype), samples, seed, gradients)
-        trials = [_trial(op, dtype, call, gradients) for call in calls]
+        trials = [_trial(op, dtype, call, gradients, ulprit.Contract(strict=strict)) for call in calls]
     return trials or [Trial(op.full_name, dtype, "no sample")]
 
 
@@ -206,6 +205,7 @@ def main():
     parser.add_argument("--samples", type=int, default=2, help="for each entry")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--gradients", action="store_true", help="judge the backward passes too")
+    parser.add_argument("--strict", action="store_true", help="under Contract(strict=True)")
     parser.add_argument(
         "--log", type=Path, help="keep the trials here, and skip entries that it has as passed"
     )
@@ -225,7 +225,7 @@ def main():
             trial.outcome not in ("crash", "alarm", "inconclusive") for trial in logged[key]
         ):
             continue
-        logged[key] = survey(op, dtype, options.samples, options.seed, options.gradients)
+        logged[key] = survey(op, dtype, options.samples, options.seed, options.gradients, options.strict)
         for trial in logged[key]:
             if trial.fault_seen is False:
                 print(trial.op, dtype, "passes when scaled", flush=True)

@@ -375,4 +375,50 @@ def test_a_zero_point_may_be_taken_out_of_a_float32_product(group, per_group):
 
     judge = ulprit.budget(reference, (x, codes, scale)).judge
     assert judge(apart(x)).ok
-    assert judge(apart(x.half().float())).verdict == "bug"
+    assert judge(apart(x.bfloat16().float())).verdict == "bug"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("top", [16, 256])
+def test_a_groups_zero_point_may_be_stored_scaled_but_not_be_off_by_one(dtype, top):
+    torch.manual_seed(0)
+    codes, zeros = (
+        torch.randint(top, (4, 32, 32)).byte(),
+        torch.randint(top // 2 - 4, top // 2 + 4, (4, 1, 32)).byte(),
+    )
+    x, scales = torch.randn(16, 128).to(dtype), (0.01 + torch.rand(4, 1, 32) / 50).to(dtype)
+
+    def reference(x, codes, zeros, scales):
+        return (x.float() @ ((codes.float() - zeros.float()) * scales).flatten(0, 1)).to(dtype)
+
+    def scaled(x, codes, zeros, scales):
+        weights = (codes.float() * scales - zeros.to(dtype) * scales).to(dtype)
+        return (x.float() @ weights.flatten(0, 1).float()).to(dtype)
+
+    assert (
+        ulprit.budget(reference, (x, codes, zeros, scales))
+        .judge(reference(x, codes, zeros + 1, scales))
+        .verdict
+        == "bug"
+    )
+    x[:, 5] = 1000
+    assert ulprit.check(scaled, reference, (x, codes, zeros, scales)).ok
+
+
+def test_a_sigmoid_near_zero_is_rounded_in_steps_that_are_no_smooth_fault():
+    torch.manual_seed(0)
+    gate, up = (torch.randn(16, 256) / 256).bfloat16(), torch.randn(16, 256).bfloat16()
+    ulprit.check(
+        lambda g, u: g * g.sigmoid() * u, lambda g, u: (F.silu(g.float()) * u).bfloat16(), (gate, up)
+    )
+
+
+def test_partial_sums_may_round_to_zero_where_the_answer_is_a_few_subnormal_steps():
+    torch.manual_seed(0)
+    a, b = (torch.randn(16, 256) / 4096).half(), (torch.randn(256, 32) / 65536).half()
+
+    def product(a, b):
+        return (a.float() @ b.float()).half()
+
+    split = sum(map(product, a.chunk(8, 1), b.chunk(8)))
+    assert ulprit.budget(product, (a, b)).judge(split).verdict != "bug"

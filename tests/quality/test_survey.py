@@ -27,7 +27,7 @@ def run_survey(folder, *options):
 @pytest.mark.slow
 def test_a_sample_of_the_survey(tmp_path):
     pytest.importorskip("expecttest")
-    options = *REGRESSIONS.split(), "addr", "bernoulli", "--also", "60", "--samples", "1"
+    options = *REGRESSIONS.split(), "addr", "bernoulli", "--also", "60", "--samples", "1", "--strict"
     process, trials = run_survey(tmp_path, *options)
     assert process.returncode == 0, process.stdout + process.stderr
     outcomes = {(op, dtype): outcome for op, dtype, outcome, *_ in trials}

@@ -119,10 +119,13 @@ class Patterns:
 
         def sort(node: Node, arguments: Arguments) -> list[Tensor]:
             x = next(value for value in arguments.values() if isinstance(value, Tensor))
+            results = node.call(arguments)
+            if _has_few_steps(results[0], working):
+                return results
             for rows, shape, allowance in zip(found, shapes, self._allowances, strict=True):
                 if shape == x.shape and x.numel() == len(allowance.truth) and not x.is_complex():
                     rows += _binned(flat(x, allowance.format)[sampled(x.numel())], node.rule.bounded)
-            return node.call(arguments)
+            return results
 
         if functions:
             self._response({node.index: sort for node in functions})
@@ -130,6 +133,14 @@ class Patterns:
             np.array(rows, np.uint8).reshape(len(rows), len(t))
             for rows, t in zip(found, self._truths, strict=True)
         ]
+
+
+def _has_few_steps(result: Tensor, working: Format) -> bool:
+    """Rounding such results is itself a smooth error within each bin, as with a sigmoid near zero."""
+    if result.is_complex() or not result.numel():
+        return False
+    low, high = map(float, result.nan_to_num().aminmax())
+    return high - low < BINS * float(working.ulp(max(abs(low), abs(high))))
 
 
 def _binned(x: Floats, bounded: bool) -> list[NDArray[np.uint8]]:

@@ -27,6 +27,7 @@ _EXPLAINS = 0.8
 # If honest runs put less than this share of their errors into a pattern, that takes 16 or more independent
 # roundings, which put `_EXPLAINS` into it once in a million. It must also span that many elements.
 _BY_CHANCE = 0.04
+_INDEPENDENT = 8
 # A pattern's weight is proof at this many times its honest scatter: 6 of a kernel's own, which stores less.
 _PROVEN = 5.0
 # Where a pattern is all that the first level does not explain, this many times its honest scatter will do.
@@ -162,7 +163,9 @@ class WorkingBudget:
         proven = (doubts > _PROVEN) | (beside_first & (doubts > SUSPICIOUS))
         # It must stand out from the last rounding, in which each element has a part of its own.
         clear = beyond > _PROVEN * np.sqrt(np.square(self.patterns) @ np.square(best))
-        spread = (self.patterns**4).sum(1) < _BY_CHANCE
+        # Elements that err together, such as a row of attention, count as one.
+        share_of_one = (self.patterns**4).sum(1)
+        spread = (share_of_one < _BY_CHANCE) & (share_of_one * np.square(self.scatter) < 1 / _INDEPENDENT)
         proven |= alone & clear & spread & (self.share < _BY_CHANCE) & (not self.steps)
         if not proven.any():
             return None

@@ -32,6 +32,8 @@ _RMS, _RMS_DEVIATIONS = 1.1, 4.0
 _BINADES = 16.0
 # They may turn subnormal sooner too, which costs about this many of the smallest steps.
 _SUBNORMAL_STEPS = 2.0
+# Within this many such errors of zero, the parts of a value round to zero, which is no random error.
+_RANDOM_FROM = 4.0
 # Patterns more alike than this are one.
 _SAME = 0.999
 # The share by which tensor cores may shrink a sum: for each term, and for promoted fp8 in all.
@@ -127,7 +129,10 @@ class _Evidence:
         )
         unit = np.hypot(_unit(allowance, np.where(runs == self.truth, 0, runs - self.truth)), floor)
         # Values that round to zero whatever happens would only dilute the statistics.
-        tells = np.isfinite(unit) & ((runs != 0).any(0) if allowance.discrete else np.abs(runs).max(0) > unit)
+        clear = (
+            (runs != 0).any(0) if allowance.discrete else np.abs(runs).max(0) > unit + _RANDOM_FROM * floor
+        )
+        tells = np.isfinite(unit) & clear
         unit = np.where(
             tells | allowance.discrete, np.nan_to_num(unit, nan=math.inf, posinf=math.inf), math.inf
         )

@@ -24,6 +24,8 @@ _SMALLER = 2
 # A rearranged float32 formula rounds another sum, another product, and a constant. The constant's error is
 # the same in every element, and at its worst counts as three.
 _REARRANGED = 5
+# Weights share a zero point in groups of at most this many; more are a whole channel of integer arithmetic.
+_LARGEST_GROUP = 256
 _COPYING = (Kind.MOVE, Kind.CAST, Kind.BITS, Kind.EMPTY)
 _DECIDING = (Kind.KINK, Kind.JUMP, Kind.SELECT, Kind.ESCAPE)
 _SUMS = (Kind.SUM, Kind.MATMUL, Kind.LINEAR, Kind.FFT)
@@ -198,17 +200,24 @@ class _Planner:
         return int(node.rule.addition and len(origins) == 1 and origins[0].narrow)
 
     def _offset(self, node: Node) -> dict[str, Format]:
-        """x @ (codes + offset) may be x @ codes + sum(x) * offset: two sums that grow if x has one sign.
+        """x @ (y + offset) may be x @ y + sum(x) * offset: two sums that grow if x has one sign.
 
-        They err as if the offset had fewer bits: one, and half a bit more each time that their length doubles.
+        They err as if the offset had fewer bits: one, and half a bit more each time that their length
+        doubles. A 16-bit kernel may also store a group's zero point, times its scale.
         """
         out = node.outputs[0]
         if not (node.rule.addition and out.real and out.slot in self._multiplied and all(out.shape)):
             return {}
         for own, other in (("self", "other"), ("other", "self")):
-            codes, offset = node.arguments.get(own), node.arguments.get(other)
+            values, offset = node.arguments.get(own), node.arguments.get(other)
+            varies = isinstance(offset, Ref)
             shares = math.prod(out.shape) // (math.prod(offset.shape) if isinstance(offset, Ref) else 1)
-            if isinstance(codes, Ref) and self._origin(codes).codes and offset and shares > 1:
+            if not (isinstance(values, Ref) and offset and shares > 1):
+                continue
+            codes = self._origin(values).codes
+            if self._working.bits < 32:
+                return {other: self._precision} if codes and varies and shares <= _LARGEST_GROUP else {}
+            if codes or varies:
                 lost = 1 + math.ceil(math.log2(min(shares, max(out.shape[-2:]))) / 2)
                 return {other: replace(_FLOAT32, name=f"float32 less {lost} bits", bits=32 - lost)}
         return {}
@@ -243,9 +252,11 @@ class _Planner:
         if node.kind in _COPYING or node.rule.scales or not node.outputs[0].real:
             made = replace(made, codes=any(origin.codes for origin in origins))
         for name, format in self._offset(node).items():
-            storing.offset = name
-            if self._working.bits == 32 or name not in storing.operands:
-                storing.operands[name] = format
+            given = node.arguments[name]
+            # An error that all whole zero points share would hide that they are off by one.
+            if self._working.bits == 32 or self._origin(given).data:
+                storing.offset = name
+            storing.operands[name] = format
         storing.result = self._result(node, origins, made.steps)
         storing.further_roundings = self._further_roundings(node, origins)
         storing.partial_sums = node.rule.product or (node.kind in (*_SUMS, Kind.SCAN) and made.narrow)
