@@ -45,6 +45,7 @@ class Hypothesis:
     """Added to the energy in ranking: a hypothesis with free parameters must fit better to win."""
     of_rounding: bool = False
     """It predicts rounding errors, which cannot be matched by chance, so a part of them is evidence too."""
+    argument: str | None = None
 
     def diagnosis(self, outcome: str) -> Diagnosis:
         return Diagnosis(
@@ -52,6 +53,7 @@ class Hypothesis:
             evidence=f"{self.change} {outcome}.",
             fix=self.fix,
             location=self.location,
+            _argument=self.argument,
         )
 
 

@@ -117,7 +117,10 @@ class WorkingPrecision:
         if node.rule.product:
             spreads = [near_the_bottom(spread, _FLUSHED) for spread in spreads]
         if _slides_a_filter(node, arguments):
-            spreads[0] = widened(spreads[0], _norm_anywhere(node, arguments) * (_BY_FFT * FLOAT32_ROUNDOFF))
+            # Where the terms have one sign, the results outweigh their norm.
+            typical = result.abs().square().nan_to_num(0, 0).mean(list(range(2, result.ndim)), keepdim=True)
+            size = torch.maximum(_norm_anywhere(node, arguments), typical.sqrt())
+            spreads[0] = widened(spreads[0], size * (_BY_FFT * FLOAT32_ROUNDOFF))
         if regrouped is not None:
             spreads[0] = widened(spreads[0], regrouped * (ONE_ROUNDING * self.format.unit_roundoff))
         if shift is not None and shift.numel() == result.numel():

@@ -62,12 +62,19 @@ def _candidates(graph: Graph, cut: Cut, steps: list[Step]) -> list[ModuleCall]:
         inside = [step for step in graph.steps if call.holds(step.time) and _on_data(step)]
         return 2 * len(set(inside).intersection(steps)) >= len(inside)
 
-    return [call for call in making if call in named or is_in_doubt(call)]
+    # What lies within a dumped module is no name of the port's.
+    first = next((number for number, call in enumerate(making) if call in named), 0)
+    return [call for call in making[first:] if call in named or is_in_doubt(call)]
+
+
+def _points_to(diagnosis: Diagnosis, step: Step) -> bool:
+    weights = (view.buffer.name for view in step.reads if view.buffer.is_parameter)
+    return str(step.line) == diagnosis.location or any(name == diagnosis._argument for name in weights)
 
 
 def _shown(steps: list[Step], diagnoses: Sequence[Diagnosis]) -> list[Step]:
-    """The steps on the lines that the causes point to; all of them, unless each cause points to some."""
-    lines = [[step for step in steps if str(step.line) == diagnosis.location] for diagnosis in diagnoses]
+    """The steps that the causes point to; all of them, unless each cause points to some."""
+    lines = [[step for step in steps if _points_to(diagnosis, step)] for diagnosis in diagnoses]
     found = [[step for step in line if not step.copies] or line for line in lines]
     return [step for some in found for step in some] if found and all(found) else steps
 

@@ -1,7 +1,7 @@
 """The report of `check`, `stress`, `check_model`, `Budget.judge` and `check_sampler`."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ulprit._results import report_text
 from ulprit._results.base import VerdictResult
@@ -30,6 +30,8 @@ class Diagnosis:
     """The line of the reference where it happens, as "file.py:12"."""
     contract: str | None = None
     """The contract that would permit it, as source text."""
+    _argument: str | None = field(default=None, repr=False)
+    """The label of the argument that it lies in."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,9 +20,7 @@ _FIX = "transpose that weight: nn.Linear stores (out, in), and most other layers
 
 
 def _name(failure: FailedOutput, slot: Slot, shape: tuple[int, ...], number: int) -> str:
-    labels = [label for label, ref in failure.program.arguments.items() if ref.slot is slot]
-    if labels:
-        return failure.named(labels[0])
+    """Of a weight that is no argument."""
     reference = inspect.unwrap(failure.program.reference)
     owner = getattr(reference, "__self__", reference)
     for name, parameter in owner.named_parameters() if isinstance(owner, torch.nn.Module) else ():
@@ -54,11 +52,12 @@ def transposes(failure: FailedOutput) -> Iterator[Hypothesis]:
     # A weight is the second operand as a rule.
     for (slot, name), nodes in sorted(uses.items(), key=lambda use: use[0][1] == "self"):
         shape = nodes[0].arguments[name].shape
-        weight = _name(failure, slot, shape, products.index(nodes[0]) + 1)
+        label = next((label for label, ref in failure.program.arguments.items() if ref.slot is slot), None)
+        weight = failure.named(label) if label else _name(failure, slot, shape, products.index(nodes[0]) + 1)
         for change in (_misread, _transposed)[: 1 + (shape[-1] != shape[-2])]:
             said = f"{weight} is transposed: reading it with its rows as columns"
             result = injection.on_operand(failure, nodes, name, change)
-            yield Hypothesis(Cause.WRONG_LAYOUT, said, _FIX, result, nodes[0].location)
+            yield Hypothesis(Cause.WRONG_LAYOUT, said, _FIX, result, nodes[0].location, argument=label)
 
 
 EXPERIMENTS = [Experiment(Rank.SLIP, transposes)]
