@@ -20,6 +20,7 @@ import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import ulprit
 from ulprit._budget.running import run_kernel
 from ulprit._check import Standard
 
