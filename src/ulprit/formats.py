@@ -1,6 +1,7 @@
 """Number formats as data: a few parameters each, from which limits, decoding and rounding follow."""
 
 import contextlib
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -62,26 +63,26 @@ class Format:
         """The bytes of the integer that holds a code. tf32 fills the top of a float32."""
         return next(size for size in (1, 2, 4, 8) if 8 * size >= self.bits)
 
-    @property
+    @functools.cached_property
     def precision(self) -> int:
         """Significant bits, with the implicit one of a float."""
         return self.bits - self.signed - self.exponent_bits + self.is_float
 
-    @property
+    @functools.cached_property
     def eps(self) -> float:
         """The gap between 1 and the next value."""
         return 2.0 ** (1 - self.precision) if self.is_float else 1.0
 
-    @property
+    @functools.cached_property
     def unit_roundoff(self) -> float:
         """Half of `eps`: the largest relative error of rounding a normal value to nearest."""
         return self.eps / 2
 
-    @property
+    @functools.cached_property
     def smallest_normal(self) -> float:
         return 2.0 ** ((self._kind != "scale") - self._bias) if self.is_float else 1.0
 
-    @property
+    @functools.cached_property
     def smallest_subnormal(self) -> float:
         """The smallest positive value."""
         return self.smallest_normal * (1 if self._kind == "scale" else self.eps)

@@ -1,5 +1,7 @@
 """A large output is judged by a sample and by its suspect tiles, with the verdicts of the whole."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -152,3 +154,18 @@ def test_a_check_that_cannot_fit_says_what_it_needs(monkeypatch):
 def test_the_free_memory_is_known_on_linux():
     assert capacity.shortage(2**26) is None
     assert capacity.free_bytes() == np.inf or "GiB are free" in capacity.shortage(2**60)
+
+
+@pytest.mark.parametrize("rows", [8, 1024])
+def test_a_check_frees_its_arrays_without_the_cycle_collector(rows):
+    x = torch.randn(rows, 4096).bfloat16()
+    ulprit.check(F.silu, F.silu, (x,))
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        ulprit.check(F.silu, F.silu, (x,))
+        gc.collect()
+        assert [item.shape for item in gc.garbage if type(item) is torch.Tensor] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

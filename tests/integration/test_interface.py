@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import inspect
 import subprocess
 import sys
@@ -32,7 +33,9 @@ def describe(name, value):
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         yield from (f"{name}.{field.name}" for field in fields if not field.name.startswith("_"))
         for member, item in inspect.getmembers_static(value):
-            if not member.startswith("_") and (inspect.isfunction(item) or isinstance(item, property)):
+            if not member.startswith("_") and (
+                inspect.isfunction(item) or isinstance(item, (property, functools.cached_property))
+            ):
                 yield from describe(f"{name}.{member}", item)
     elif inspect.isfunction(value):
         yield f"{name}()"

@@ -28,17 +28,29 @@ def each(kind: type | tuple[type, ...], value: Any) -> Iterator[Any]:
             yield from each(kind, item)
 
 
-def invoke(op: Any, arguments: Arguments) -> Any:
+@functools.cache
+def _parameters(op: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The positional ones, and those that go by keyword."""
     schema = op._schema.arguments
-    positional = [arguments[a.name] for a in schema if not a.kwarg_only]
-    return op(*positional, **{a.name: arguments[a.name] for a in schema if a.kwarg_only})
+    return tuple(a.name for a in schema if not a.kwarg_only), tuple(a.name for a in schema if a.kwarg_only)
+
+
+def invoke(op: Any, arguments: Arguments) -> Any:
+    positional, keywords = _parameters(op)
+    return op(*[arguments[name] for name in positional], **{name: arguments[name] for name in keywords})
+
+
+@functools.cache
+def _new_results(op: Any) -> tuple[bool, ...]:
+    return tuple(not _is_written(result) for result in op._schema.returns)
 
 
 def returned(op: Any, result: Any) -> list[Any]:
     """The op's results, one item for each in its schema, less those that are arguments it changed."""
-    returns = op._schema.returns
-    results = [result] if len(returns) == 1 else result or ()
-    return [item for item, r in zip(results, returns, strict=True) if not _is_written(r)]
+    new = _new_results(op)
+    if len(new) == 1:
+        return [result] if new[0] else []
+    return [item for item, is_new in zip(result or (), new, strict=True) if is_new]
 
 
 def _is_written(argument: Any) -> bool:

@@ -20,7 +20,7 @@ from ulprit.formats import Format
 
 # Runs by the end of each stage. Work, not time, decides the first, so that a verdict can be repeated.
 _FEW, _FEW_IF_LARGE, _MORE, _ALL = 8, 4, 16, 48
-_LARGE = 1 << 20
+_LARGE, _MANY_OPS, _POOLED = 1 << 20, 128, 1 << 14
 _SAMPLE = 2039
 # Runs that flip codes no more often than a kernel does give the size of honest errors. Above this share of
 # the standard error, that is within the scatter of so few.
@@ -125,6 +125,12 @@ def spreads_of(program: Program) -> list[RunningSpread]:
     ]
 
 
+def _is_large(program: Program) -> bool:
+    """Whether runs are dear, and have enough elements to make up for their number."""
+    enough = all(truth.numel() >= _POOLED for truth in program.truth)
+    return program.work > _LARGE or (enough and len(program.nodes) > _MANY_OPS)
+
+
 def stages(program: Program) -> Iterator[list[Allowance]]:
     """One allowance for each numeric result, three times over. The last has calibrated limits."""
     simulation = program.as_written
@@ -151,7 +157,7 @@ def stages(program: Program) -> Iterator[list[Allowance]]:
         ]
 
     done = 0
-    for goal in (_FEW_IF_LARGE if program.work > _LARGE else _FEW, _MORE):
+    for goal in (_FEW_IF_LARGE if _is_large(program) else _FEW, _MORE):
         for number in range(done, 0 if simulation.exact else goal):
             run(number)
         done, allowances = goal, estimates(goal)

@@ -32,9 +32,10 @@ class LargeOutput:
     def trends(self, sample: Allowance, units: Units) -> Trends:
         known = self._trends
         if known is None or known[0].sigma is not sample.sigma:
+            layout = self.layout
 
             def take(values: Floats) -> Floats:
-                return self.layout.take(values, units).reshape(-1)
+                return layout.take(values, units).reshape(-1)
 
             known = self._trends = sample, Trends(self.truth, self.expected.flat_shape, sample, take)
         return known[1]

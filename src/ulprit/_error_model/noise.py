@@ -137,25 +137,26 @@ class Noise:
         return facts
 
     def _compute(self, node: Node, facts: Facts, arguments: Arguments) -> list[Tensor]:
-        arguments = arguments | {
-            name: self._operand(node, arguments[name], format) for name, format in facts.operands.items()
-        }
+        if facts.operands:
+            arguments = arguments | {
+                name: self._operand(node, arguments[name], format) for name, format in facts.operands.items()
+            }
         if facts.storing:
             stored, offset = facts.storing.operands.items(), facts.storing.offset
-            arguments |= {
+            arguments = arguments | {
                 name: self._stored(arguments[name], to, name == offset)
                 for name, to in stored
                 if name not in facts.operands
             }
         if node.estimated or (facts.library and node.rule.sensitive):
             seed = self._rng.getrandbits(63)
-            arguments |= {
+            arguments = arguments | {
                 name: _shake(node, name, arguments[name], random.Random(seed))
                 for name, given in node.arguments.items()
                 if isinstance(given, Ref) and given.real and (name == "self" or name not in node.written)
             }
         # `x == x.amax()` must hold for some element in every run.
-        if node.rule.found_again and node.kind is not Kind.SELECT:
+        if node.kind is not Kind.SELECT and (node.rule.found_again or not facts.anchors):
             return node.call(arguments)
         deciding = arguments | {
             name: _stretch(arguments[name], exact, self._stretch)

@@ -281,13 +281,17 @@ class Program:
             else storing.plan(self.nodes, working, self.contract.working_dtype is not None)
         )
 
+        # What a simulation keeps must not lead back to it, or its arrays stay until the next collection.
+        own = copy.copy(self)
+        vars(own).pop("as_written", None)
+
         def new_survey(nodes: list[Node] | None) -> Survey:
-            second = WorkingPrecision(working, self.nodes, plan) if working else None
-            return Survey(self.contract, formats, nodes, self.choices, second)
+            second = WorkingPrecision(working, own.nodes, plan) if working else None
+            return Survey(own.contract, formats, nodes, own.choices, second)
 
         seed = f"{self._seed}" if working is None else f"{self._seed} {working}"
         device = scale.device_for(self.tape, self._first.device)
-        return Simulation(self.nodes, self._first, self._run_live, new_survey, seed, live, device)
+        return Simulation(self.nodes, self._first, own._run_live, new_survey, seed, live, device)
 
     def at_working_precision(self, working: Format) -> Simulation:
         return self._simulation(working, self.live)

@@ -109,6 +109,8 @@ def empty_like(x: Tensor) -> Tensor:
 
 
 def _memory(x: Tensor) -> Any:
+    if x.dtype is torch.float64 and x.is_cpu and x.is_contiguous():
+        return x.numpy()
     real = torch.view_as_real(x) if x.is_complex() else x
     flat = real.as_strided((real.numel(),), (1,))
     return flat.numpy() if x.is_cpu else flat
@@ -123,7 +125,8 @@ def representable(x: Tensor, *parameters: Any) -> bool:
 
 
 def perturb(source: Tensor, target: Tensor, *parameters: Any) -> None:
-    _loops(source).perturb(_memory(source), _memory(target), *parameters)
+    memory = _memory(source)
+    _loops(source).perturb(memory, memory if target is source else _memory(target), *parameters)
 
 
 def scatter(source: Tensor, target: Tensor, sigma: Tensor, *parameters: Any) -> None:

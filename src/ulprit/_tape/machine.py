@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ulprit._aten.ops import Kind
 from ulprit._aten.rules import Arguments, is_real
-from ulprit._aten.schemas import invoke, substitute
+from ulprit._aten.schemas import invoke
 from ulprit._errors import UnfollowableError
 from ulprit._tape import backend, rounding
 from ulprit._tape.nodes import Node, Ref, Slot, stored_view, wide, widen
@@ -55,6 +55,15 @@ def _view(base: Tensor, ref: Ref) -> Tensor:
     return torch._neg_view(view) if ref.neg else view
 
 
+def _is_as_stored(result: Tensor, ref: Ref) -> bool:
+    if ref.conj or ref.neg or result.dtype != wide(ref.dtype) or result.is_conj() or result.is_neg():
+        return False
+    strides = result.stride()
+    return strides == ref.stride or all(
+        a == b or n == 1 for n, a, b in zip(ref.shape, ref.stride, strides, strict=True)
+    )
+
+
 def _blank(slot: Slot) -> Tensor:
     return torch.full((slot.size,), torch.nan if is_real(slot.dtype) else 0, dtype=wide(slot.dtype))
 
@@ -79,6 +88,8 @@ class Machine:
         """
         self.policy, self._reads, self._stored = policy, reads, stored or {}
         self.memory: dict[Slot, Tensor] = dict(known or {})
+        self._made: dict[Slot, tuple[Tensor, Ref, Tensor]] = {}
+        """Results as their ops gave them, each with the base that it is a view of. Most are read just so."""
 
     def _base(self, slot: Slot) -> Tensor:
         base = self.memory.get(slot)
@@ -106,23 +117,27 @@ class Machine:
         return stored_view(self.held(slot), ref) if math.prod(read.shape) <= _SPARSE * slot.size else None
 
     def read(self, ref: Ref) -> Tensor:
+        made = self._made.get(ref.slot)
+        if made is not None and made[1].layout == ref.layout and made[0] is self.memory.get(ref.slot):
+            return made[2]
         stored = self._unwidened(ref, ref)
         return _view(self._base(ref.slot), ref) if stored is None else widen(stored)
 
+    def _resolved(self, node: Node, value: Any) -> Any:
+        if not isinstance(value, Ref):
+            return (
+                [self._resolved(node, item) for item in value] if isinstance(value, (list, tuple)) else value
+            )
+        # Left alone, PyTorch would promote integers to float32.
+        promoted = not value.real and node.kind in _PROMOTING and any(ref.real for ref in node.outputs)
+        return self.read(value).double() if promoted else self.read(value)
+
     def _arguments(self, node: Node) -> Arguments:
-        promotes = node.kind in _PROMOTING and any(ref.real for ref in node.outputs)
-
-        def resolve(value: Any) -> Any:
-            if not isinstance(value, Ref):
-                return value
-            # Left alone, PyTorch would promote integers to float32.
-            return self.read(value).double() if promotes and not value.real else self.read(value)
-
-        arguments = dict(node.arguments)
+        arguments = node.arguments.copy()
         for name in node.tensors:
             gathers = name == node.rule.gathers and not node.written
             stored = self._unwidened(arguments[name], node.outputs[0]) if gathers else None
-            arguments[name] = substitute(resolve, arguments[name]) if stored is None else stored
+            arguments[name] = self._resolved(node, arguments[name]) if stored is None else stored
         return arguments
 
     def step(self, node: Node) -> list[Tensor]:
@@ -141,13 +156,14 @@ class Machine:
     def store(self, node: Node, ref: Ref, result: Tensor) -> None:
         slot = ref.slot
         whole = ref.offset == 0 and result.numel() * (1 + ref.dtype.is_complex) == slot.size
-        plain = not (ref.conj or ref.neg or result.is_conj() or result.is_neg()) and result.dtype == wide(
-            ref.dtype
-        )
-        alike = all(a == b or n == 1 for n, a, b in zip(ref.shape, ref.stride, result.stride(), strict=True))
-        if whole and plain and alike and not (slot.mutable or any(r.slot.mutable for r in node.inputs)):
-            flat = torch.view_as_real(result) if result.is_complex() else result
-            self.memory[slot] = flat.as_strided((slot.size,), (1,))
+        if (
+            whole
+            and _is_as_stored(result, ref)
+            and not (slot.mutable or any(r.slot.mutable for r in node.inputs))
+        ):
+            flat = torch.view_as_real(result) if ref.dtype.is_complex else result
+            base = flat if flat.ndim == 1 and result.stride() == (1,) else flat.as_strided((slot.size,), (1,))
+            self.memory[slot], self._made[slot] = base, (base, ref, result)
             return
         if slot not in self.memory and whole:
             self.memory[slot] = torch.empty(slot.size, dtype=wide(slot.dtype))
@@ -169,3 +185,4 @@ class Machine:
             for ref in (*node.inputs, *node.outputs):
                 if last_use.get(ref.slot) is node:
                     self.memory.pop(ref.slot, None)
+                    self._made.pop(ref.slot, None)

@@ -67,13 +67,18 @@ class Ref:
     conj: bool = False
     neg: bool = False
 
-    @property
+    @functools.cached_property
     def format(self) -> Format:
         return arrays.describe(self.dtype)[0]
 
-    @property
+    @functools.cached_property
     def real(self) -> bool:
         return is_real(self.dtype)
+
+    @functools.cached_property
+    def layout(self) -> tuple[Any, ...]:
+        """Equal for two views of one slot that are the same tensor."""
+        return self.shape, self.stride, self.offset, self.dtype, self.conj, self.neg
 
 
 def stored_view(stored: Tensor, ref: Ref) -> Tensor:
@@ -116,13 +121,13 @@ class Node:
     def title(self) -> str:
         return f"{self.name} in {self.within}" if self.within else self.name
 
-    @property
+    @functools.cached_property
     def estimated(self) -> bool:
         """Whether no rule says how it errs: it is opaque, or a special function that is not listed."""
         unlisted = self.kind is Kind.LIBRARY and self.rule.kind is None
         return self.kind is Kind.OPAQUE or unlisted
 
-    @property
+    @functools.cached_property
     def rounds(self) -> bool:
         """Whether the result may need more bits than its dtype has."""
         reals = [ref for ref in self.outputs if ref.real and ref.format.bits < 64]
@@ -136,11 +141,20 @@ class Node:
             return scalars or any(ref.real and ref.format.bits > reals[0].format.bits for ref in self.inputs)
         return True
 
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        """Whether its op needs no help on float64 arguments."""
+        special = self.kind in (Kind.CAST, Kind.EMPTY, Kind.BITS, Kind.ESCAPE) or self.rule.of_the_format
+        return not (special or self.rule.gathers or self.written or "device" in self.arguments)
+
     def call(self, arguments: Arguments) -> list[Tensor]:
         """The exact results on float64 arguments, which are left unchanged. A cast may return its input.
 
         What it gathers from may be in its stored dtype.
         """
+        if self._is_plain and backend.has_kernel(self.op):
+            result = invoke(self.op, arguments)
+            return [result] if type(result) is Tensor else list(each(Tensor, returned(self.op, result)))
         if self.kind is Kind.CAST:
             target, source = self.outputs[0], arguments["self"]
             if source.is_complex() and not target.dtype.is_complex and target.dtype != torch.bool:

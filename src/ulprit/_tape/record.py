@@ -1,7 +1,9 @@
 """Runs a reference in its real dtypes and writes each op on the tape."""
 
 import contextlib
+import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,7 +54,7 @@ class Recorder:
 
     def __init__(self, machine: Machine | None = None, verify: bool = False) -> None:
         self.nodes: list[Node] = []
-        self.storages = Storages(self._reinterpret, verify)
+        self.storages = Storages(functools.partial(Recorder._reinterpret, weakref.proxy(self)), verify)
         self.obstacle: str | None = None
         """Why the reference cannot be followed. Recording stops, but the reference runs on."""
         self.python_format: torch.dtype | None = None

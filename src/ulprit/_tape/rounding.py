@@ -19,7 +19,7 @@ _FINEST = 38
 
 def _dense(x: Tensor) -> Tensor:
     """`x` itself if its elements fill a block of memory in some order, else a copy that does."""
-    x = x.resolve_conj().resolve_neg()
+    x = x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
     if x.dtype is not torch.float64 and x.is_floating_point():
         return backend.decode(x)
     if x.is_contiguous() or x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous():

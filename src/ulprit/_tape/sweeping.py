@@ -1,7 +1,8 @@
 """Runs a whole tape tile by tile, so that no more than its results and one tile are in memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,20 +53,18 @@ def _extents(tiling: Tiling, device: torch.device) -> list[int]:
     return extents
 
 
-def sweep(tiling: Tiling, policy: Policy, device: torch.device = backend.HOST) -> list[Tensor]:
-    """The tape's results, on the host."""
-    tape, axes, extents = tiling.tape, tiling.axes, _extents(tiling, device)
-    results = [backend.empty(ref.shape, wide(ref.dtype)) for ref in tape.results]
-    layouts = [UnitLayout(axes, number, ref.shape) for number, ref in enumerate(tape.results)]
-    share = 1 / math.prod(-(-axis.count // n) for axis, n in zip(axes, extents, strict=True))
+class _Sweep(NamedTuple):
+    policy: Policy
+    layouts: list[UnitLayout]
+    tile_done: Callable[[], None]
 
-    def run(loop: _Loop, stored: dict[Slot, Tensor], targets: list[Tensor]) -> None:
-        machine, cut = Machine(policy, stored=stored), loop.cut
+    def run(self, loop: _Loop, stored: dict[Slot, Tensor], targets: list[Tensor]) -> None:
+        machine, cut = Machine(self.policy, stored=stored), loop.cut
         if cut is None:
             machine.run(loop.tape.nodes, loop.tape.results)
             for target, ref in zip(targets, loop.tape.results, strict=True):
                 target.copy_(machine.read(ref).reshape(target.shape))
-            advance(share)
+            self.tile_done()
             return
         machine.run(cut.shared, cut.borrowed)
         shared = {
@@ -83,14 +82,23 @@ def sweep(tiling: Tiling, policy: Policy, device: torch.device = backend.HOST) -
                 fed[slot] = units.narrow(dim + 1, start, size).contiguous().view(-1)
             narrowed = [
                 target.narrow(layout.dims[loop.level], start, size) if loop.level in layout.dims else target
-                for target, layout in zip(targets, layouts, strict=True)
+                for target, layout in zip(targets, self.layouts, strict=True)
             ]
-            run(inner, shared | fed, narrowed)
+            self.run(inner, shared | fed, narrowed)
+
+
+def sweep(tiling: Tiling, policy: Policy, device: torch.device = backend.HOST) -> list[Tensor]:
+    """The tape's results, on the host."""
+    tape, axes, extents = tiling.tape, tiling.axes, _extents(tiling, device)
+    results = [backend.empty(ref.shape, wide(ref.dtype)) for ref in tape.results]
+    layouts = [UnitLayout(axes, number, ref.shape) for number, ref in enumerate(tape.results)]
+    share = 1 / math.prod(-(-axis.count // n) for axis, n in zip(axes, extents, strict=True))
 
     with (
         backend.replaying(device),
         terminal.progress("Computing the exact answer", 1, patient=True) as advance,
     ):
         spread = [result.view(layout.shape) for result, layout in zip(results, layouts, strict=True)]
-        run(_Loop(tape, axes, extents, 0), fetched(tape.nodes), spread)
+        tiles = _Sweep(policy, layouts, lambda: advance(share))
+        tiles.run(_Loop(tape, axes, extents, 0), fetched(tape.nodes), spread)
     return results

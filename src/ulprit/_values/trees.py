@@ -166,16 +166,38 @@ def _links_back(value: Any, enclosing: tuple[Any, ...]) -> bool:
     return any(value is outer for outer in enclosing) and opened(value, objects=False) is None
 
 
-def leaves(value: Any, objects: bool = True) -> Iterator[tuple[Path, Any]]:
-    def visit(value: Any, path: Path, enclosing: tuple[Any, ...]) -> Iterator[tuple[Path, Any]]:
-        container = _descend(value, enclosing, objects)
-        if container is None:
-            yield path, value
-        elif not _links_back(value, enclosing):
-            for key, child in container.items.items():
-                yield from visit(child, (*path, key), (*enclosing, value))
+def _leaves(value: Any, path: Path, enclosing: tuple[Any, ...], objects: bool) -> Iterator[tuple[Path, Any]]:
+    container = _descend(value, enclosing, objects)
+    if container is None:
+        yield path, value
+    elif not _links_back(value, enclosing):
+        for key, child in container.items.items():
+            yield from _leaves(child, (*path, key), (*enclosing, value), objects)
 
-    return visit(value, (), ())
+
+def leaves(value: Any, objects: bool = True) -> Iterator[tuple[Path, Any]]:
+    return _leaves(value, (), (), objects)
+
+
+class _Transformation:
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function, self._changes = function, 0
+        self._linked: dict[int, Any] = {}
+        """The copies of the objects that their own parts link back to."""
+
+    def of(self, value: Any, enclosing: tuple[Any, ...]) -> Any:
+        container, before = _descend(value, enclosing), self._changes
+        if container is None:
+            result = self._function(value)
+            self._changes += result is not value
+            return result
+        if _links_back(value, enclosing):
+            return self._linked.setdefault(id(value), copy.copy(value))
+        items = {key: self.of(child, (*enclosing, value)) for key, child in container.items.items()}
+        changed = self._changes > before
+        if id(value) in self._linked and container.form is Form.RECORD:
+            return _filled(self._linked.pop(id(value)), items) if changed else value
+        return container.rebuild(items) if changed or opened(value, objects=False) else value
 
 
 def transform(function: Callable[[Any], Any], value: Any) -> Any:
@@ -183,24 +205,7 @@ def transform(function: Callable[[Any], Any], value: Any) -> Any:
 
     An object in which nothing changes, such as a configuration, stays the very same object.
     """
-    changes = 0
-    linked: dict[int, Any] = {}  # the copies of the objects that their own parts link back to
-
-    def visit(value: Any, enclosing: tuple[Any, ...]) -> Any:
-        nonlocal changes
-        container, before = _descend(value, enclosing), changes
-        if container is None:
-            result = function(value)
-            changes += result is not value
-            return result
-        if _links_back(value, enclosing):
-            return linked.setdefault(id(value), copy.copy(value))
-        items = {key: visit(child, (*enclosing, value)) for key, child in container.items.items()}
-        if id(value) in linked and container.form is Form.RECORD:
-            return _filled(linked.pop(id(value)), items) if changes > before else value
-        return container.rebuild(items) if changes > before or opened(value, objects=False) else value
-
-    return visit(value, ())
+    return _Transformation(function).of(value, ())
 
 
 class Name(str):
