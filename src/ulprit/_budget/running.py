@@ -45,8 +45,12 @@ def _run_once(
         # A JAX array cannot be changed, but may have been donated.
         if name in after and not arrays.is_jax(before)
     }
+    strays = guarded.stray_writes()
+    # The copy of a large argument that is as it was need not stay for the judging.
+    after |= {name: array for name, array in arrays_of(inputs.call).items() if changed.get(name) is False}
+    del guarded
     judgement = judge(oracle, output, after, changed, pictures)
-    return memory_faults.with_stray_writes(judgement, guarded.stray_writes(), after, oracle.conventions)
+    return memory_faults.with_stray_writes(judgement, strays, after, oracle.conventions)
 
 
 def run_kernel(
