@@ -11,6 +11,7 @@ namespace {
 
 constexpr Index kChunk = 1 << 16, kChunksPerThread = 4;  // about 100 us of work, twice the cost of a thread
 constexpr Index kBlock = 1 << 10;                        // decoded at a time, to stay in the first-level cache
+constexpr Index kBeyondCache = 1 << 24;                  // an output of so many codes will not be read from the cache
 
 template <class Body>
 void in_chunks(Index size, const Body& body) {
@@ -29,10 +30,22 @@ void with_codes(const Buffer& out, const Encoding& format, Index size, const Bod
 
 // Returns the largest magnitude met, as its bits, which puts NaN above infinity.
 template <class T>
-std::int32_t encode_run(const Encoding& format, const char* floats, Index count, T* to) {
+std::int32_t encode_run(const Encoding& format, const char* floats, Index count, T* to, [[maybe_unused]] bool streams) {
     const NonzeroEncoder encode(format);
     I32x8 largest{};
     Index i = 0;
+#if defined(__AVX2__)
+    // Storing past the cache spares reading each line of the output before it is written.
+    if (sizeof(T) == 2 && streams && reinterpret_cast<std::uintptr_t>(to) % 32 == 0) {
+        for (; i + 16 <= count; i += 16) {
+            const F32x8 x = load<F32x8>(floats + 4 * i), y = load<F32x8>(floats + 4 * i + 32);
+            largest = vmax(largest, vmax(bit_cast<I32x8>(abs(x)), bit_cast<I32x8>(abs(y))));
+            const __m256i codes = _mm256_packus_epi32(bit_cast<__m256i>(encode(x)), bit_cast<__m256i>(encode(y)));
+            _mm256_stream_si256(reinterpret_cast<__m256i*>(to + i), _mm256_permute4x64_epi64(codes, 0xd8));
+        }
+        _mm_sfence();
+    }
+#endif
     for (; i + 8 <= count; i += 8) {
         const F32x8 x = load<F32x8>(floats + 4 * i);
         largest = vmax(largest, bit_cast<I32x8>(abs(x)));
@@ -65,7 +78,7 @@ PyObject* cast(const Buffer& bits, const Axes& axes, const Codec& codec, const E
                 const char* from = bits.data() + offset;
                 if (!direct) codec.decode(from, axes.stride, count, buffer);
                 const char* floats = direct ? from : reinterpret_cast<const char*>(buffer);
-                if (encode_run(format, floats, count, codes + index) > limit) complete = false;
+                if (encode_run(format, floats, count, codes + index, direct && axes.size >= kBeyondCache) > limit) complete = false;
             });
         });
     });

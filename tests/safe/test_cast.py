@@ -126,3 +126,11 @@ def test_the_gradient_is_the_ordinary_casts(monkeypatch, on_device):
 def test_bad_input(x, dtype, message):
     with pytest.raises(ulprit.UsageError, match=message):
         safe.cast_no_underflow(x, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_an_output_beyond_the_cache_has_the_bits_of_its_parts(dtype, native_core):
+    torch.manual_seed(0)
+    part = torch.randn(4099) * 2.0 ** torch.randint(-145, 20, (4099,))
+    whole = safe.cast_no_underflow(part.repeat(4100), dtype).view(4100, -1)
+    assert (whole.view(torch.int16) == safe.cast_no_underflow(part, dtype).view(torch.int16)).all()
