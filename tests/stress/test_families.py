@@ -233,3 +233,19 @@ def test_attention_is_searched_beyond_its_own_length_with_terms_of_one_sign():
     seen = []
     assert search(kernel, reference, inputs, only="lengths").ok
     assert (515, True) in seen
+
+
+def test_an_argument_that_a_kernel_may_copy_and_write_to_keeps_its_shape():
+    def kernel(x, residual):
+        assert residual.shape == x.shape
+        return x + residual
+
+    report = search(kernel, torch.add, lambda dtype: (*rows(dtype), *rows(dtype)), only="broadcasts layouts")
+    assert report.ok and not report.search.skipped
+
+
+def test_a_quantiser_may_saturate_a_nan():
+    def reference(x):
+        return (x.float() * 8).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+    assert search(lambda x: reference(x.nan_to_num(-1000)), reference, only="nans").ok

@@ -6,6 +6,7 @@ from torch import Tensor
 from ulprit._aten.ops import Kind
 from ulprit._aten.rules import Arguments
 from ulprit._aten.schemas import each
+from ulprit._error_model.choices import is_quantizer
 from ulprit._error_model.program import Program
 from ulprit._errors import UnfollowableError
 from ulprit._stress.uses import indices_of
@@ -38,8 +39,9 @@ def _accident(node: Node, arguments: Arguments, results: list[Tensor]) -> str | 
         top = results[0]
         if ((top < _MASKED) & top.isfinite()).any():
             return "takes a softmax of a row that is masked by a finite number"
-    if node.kind is Kind.JUMP and node.outputs and node.outputs[0].real and has_nan(results[0]):
-        return "rounds NaN to a whole number"
+    rounds = node.kind is Kind.JUMP and bool(node.outputs) and node.outputs[0].real
+    if (rounds or is_quantizer(node)) and has_nan(results[0]):
+        return "makes a code of NaN"
     if node.rule.divides and (torch.as_tensor(arguments["other"]) == 0).any():
         return "divides by zero"
     if any((index < 0).any() for index in each(Tensor, indices_of(arguments)) if index.is_signed()):

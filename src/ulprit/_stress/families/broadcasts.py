@@ -18,6 +18,8 @@ from ulprit._values.calls import Call, arrays_of
 
 # The last arguments come first: biases and masks stand there.
 _MOST_SHAPES, _MOST_EXPANDED = 8, 2
+# A residual has at most this many axes. With more, it is a bias or a mask of attention's scores.
+_ACTIVATIONS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,15 +69,25 @@ def _taken(scope: Scope) -> Iterator[list[Broadcast]]:
             and (format.is_float or format.bits == 1)
             and scope.uses(name).read
             and name not in scope.changed
+            and not scope.bench.standard.conventions.is_scratch(name)
         ):
             shapes = _shapes(name, array, scope.uses(name).multiplied)
             yield [b for b in shapes if _output_shapes(scope, b(scope.call, rng)) == usual]
 
 
+def _may_be_a_buffer(scope: Scope, name: str) -> bool:
+    """A kernel may write a whole result into its copy of such an argument, past the end of a small one."""
+    shape = tuple(scope.arrays[name].shape)
+    return len(shape) <= _ACTIVATIONS and shape in (_output_shapes(scope, scope.call) or ())
+
+
 def _trials(scope: Scope) -> Iterator[Trial]:
     taken = list(_taken(scope))
     # One shape alone could never be held against the kernel.
-    for edit in itertools.islice((b for found in taken if len(found) > 1 for b in found), _MOST_SHAPES):
+    several = (
+        b for found in taken if len(found) > 1 and not _may_be_a_buffer(scope, found[0].name) for b in found
+    )
+    for edit in itertools.islice(several, _MOST_SHAPES):
         yield scope.trial(edit)
     if "layouts" in scope.families:
         first = [found[0] for found in taken if found and isinstance(scope.arrays[found[0].name], Tensor)]
