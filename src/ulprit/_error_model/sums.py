@@ -144,7 +144,7 @@ def _repetition(x: Tensor) -> float:
 
 def _patterned(x: Tensor) -> Tensor:
     """For each row, whether most of its first entries repeat in size."""
-    sizes = x[..., :_PATTERN].abs().sort().values
+    sizes = x[..., :_PATTERN].abs().contiguous().sort().values
     repeats = (sizes[..., 1:] == sizes[..., :-1]) & (sizes[..., 1:] != 0)
     return 2 * repeats.sum(-1) >= sizes.shape[-1]
 
@@ -170,12 +170,16 @@ def _of_products(
     return _combine(_walk(u, count, size, norm), drift, Terms(size, norm, count))
 
 
-def _parts_in_lanes(x: Tensor) -> bool:
+def _parts_in_lanes(x: Tensor, squares: Tensor) -> bool:
     """Whether some row's signs have a period, so that its lanes grow where the whole sum does not."""
     whole = x.shape[-1] // _LANES * _LANES
-    lanes = x[..., :whole].unflatten(-1, (-1, _LANES)).sum(-2)
+    if x.stride(-1) <= x.stride(-2):
+        lanes = x[..., :whole].unflatten(-1, (-1, _LANES)).sum(-2)
+    else:
+        # The same sums, in the order of memory.
+        lanes = x.mT[..., :whole, :].unflatten(-2, (-1, _LANES)).sum(-3).mT
     excess = lanes.abs().sum(-1) - lanes.sum(-1).abs()
-    return bool((excess > _UNRELATED_LANES * torch.linalg.vector_norm(x, dim=-1)).any())
+    return bool((excess > _UNRELATED_LANES * squares.sum(-1).sqrt()).any())
 
 
 def _lane_size(a: Tensor, b: Tensor, norm: Tensor) -> Tensor:
@@ -189,9 +193,13 @@ def _unnoticed(a: Tensor, b: Tensor, squares: list[Tensor], step: Tensor, walk: 
 
     Beside a few large terms, as in softmax's gradient, many such terms of one sign are all lost.
     """
-    terms = squares[0] * squares[1].mean(-1).unsqueeze(-2)
-    small = terms < step.square().mean(-1, keepdim=True)
-    # At most this much is lost; most data have next to no such terms, and skip the product.
+    others, steps = squares[1].mean(-1).unsqueeze(-2), step.square().mean(-1, keepdim=True)
+    # Most data have next to no such terms. Two bounds on what is lost, the cheaper first, skip the product.
+    count = (squares[0] < steps / others.amin(-1, keepdim=True)).sum(-1, dtype=torch.int32)
+    if not (count * steps.squeeze(-1).sqrt() > walk.mean(-1)).any():
+        return 0.0
+    terms = squares[0] * others
+    small = terms < steps
     if not (terms.mul_(small).sum(-1).mul_(small.sum(-1)).sqrt_() > walk.mean(-1)).any():
         return 0.0
     return ((a * small) @ b).abs()
@@ -213,7 +221,7 @@ def _matmul(arguments: Arguments, result: Tensor, u: float) -> Spread:
     patterned = rows[..., None] | columns[..., None, :] if rows.any() or columns.any() else None
     lost: Tensor | float = 0.0
     if count > _FEW:
-        if _parts_in_lanes(a) or _parts_in_lanes(b.mT):
+        if _parts_in_lanes(a, squares[0]) or _parts_in_lanes(b.mT, squares[1].mT):
             size = torch.maximum(size, _PEAK * _lane_size(a, b, norm))
         step, walk = 2 * u * torch.maximum(size, norm), _walk(u, count, size, norm)
         by_columns = _unnoticed(b.mT, a.mT, [square.mT for square in squares[::-1]], step.mT, walk.mT)
