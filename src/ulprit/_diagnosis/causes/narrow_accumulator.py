@@ -179,12 +179,14 @@ def by_size(failure: FailedOutput) -> Iterator[Diagnosis]:
     sums = running_sums(failure)
     if not sums or not roughness.is_noisy(failure) or failure.once(order_of_terms).matters_nowhere:
         return
-    # A float16 kernel that stores a few partial sums in bfloat16 errs as much.
-    stored = roughness.fitting_values(failure) or failure.passes_under(strict=False, working_dtype="bfloat16")
+    longest = max(sums, key=length_of)
+    # A float16 kernel that stores a few partial sums in bfloat16 errs as much. A scan's are its results.
+    stored = roughness.fitting_values(failure) or (
+        longest.kind is not Kind.SCAN and failure.passes_under(strict=False, working_dtype="bfloat16")
+    )
     if not stored and (what := _fitting(failure)):
         yield _found(
-            f"are too large for values kept in 16 bits, and fit the budget of {what}",
-            max(sums, key=length_of),
+            f"are too large for a few roundings of stored values, and fit the budget of {what}", longest
         )
 
 
