@@ -172,3 +172,14 @@ def test_bad_input_is_named(port, options, words):
 def test_the_model_must_be_a_module():
     with pytest.raises(ulprit.UsageError, match="model must be"):
         ulprit.check_model({}, torch.relu, (IDS,))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_product_is_not_taken_for_the_same_with_a_small_bias(seed):
+    torch.manual_seed(seed)
+    layer, x = torch.nn.Linear(64, 256).half(), torch.randn(64, 64).half()
+    layer.bias.data *= 2e-3
+    product = x.float() @ layer.weight.detach().float().T
+    dump = {"product": product.half(), "sum": (product + layer.bias.detach()).half()}
+    report = judged(dump, torch.nn.Sequential(layer), (x,))
+    assert report.verdict != "bug" and [output.name for output in report.outputs] == ["sum"]

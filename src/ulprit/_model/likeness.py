@@ -46,3 +46,9 @@ def distances(rows: Floats, own: Floats, exact: bool = False) -> Floats:
     sizes = np.abs(rows - centre) + np.abs(own - centre)
     shares = np.abs(rows - own) / np.maximum(sizes, np.finfo(float).tiny)
     return np.asarray(shares.sum(-1) / np.maximum(np.count_nonzero(sizes, axis=-1), 1))
+
+
+def squared_error(array: Array, own: Array) -> float:
+    """Over all elements."""
+    a, b = (np.nan_to_num(x.values().reshape(-1), nan=_HUGE).clip(-_HUGE, _HUGE) for x in (array, own))
+    return float(np.square(a - b).sum())

@@ -26,6 +26,8 @@ from ulprit._values.arrays import Array
 _FEWEST = 12
 # Two places this nearly as far from a tensor hold the same values but for a rounding.
 _TIED = 1.25, 2e-3
+# Of tensors that are within this factor as far from one place, all their values decide which is the nearest.
+_RIVALS = 4
 # One step from its own inputs, an honest tensor in bfloat16 is about 0.01 away.
 _SHARP = 0.04
 # Each guess costs a run of the model. Those that the numbers in the names suggest are seldom wrong.
@@ -90,8 +92,14 @@ class ValueSearch:
             if place.view.dtype.is_complex or place.view.format.packed:
                 continue
             for rows, owners in self._samples_for(place.view.shape):
-                own = likeness.sample(arrays.as_array(run.made(owners[0][1].within(place.view))))
-                found = likeness.distances(rows, own, exact=not place.view.format.is_float)
+                own = arrays.as_array(run.made(owners[0][1].within(place.view)))
+                found = likeness.distances(rows, likeness.sample(own), exact=not place.view.format.is_float)
+                rivals = np.flatnonzero(found <= min(CLOSE, _RIVALS * found.min()))
+                if len(np.unique(found[rivals])) > 1:
+                    # A sample cannot tell a product from the same with a small bias added.
+                    wholes = (owners[n][1].take(owners[n][0].load()) for n in rivals)
+                    order = np.argsort([likeness.squared_error(x, own) for x in wholes], kind="stable")
+                    found[rivals[order]] = np.sort(found[rivals])
                 for number in np.flatnonzero(found < RELATED):
                     tensor, layout = owners[number]
                     yield _Candidate(found[number], tensor, place, layout)
