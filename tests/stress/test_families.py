@@ -249,3 +249,21 @@ def test_a_quantiser_may_saturate_a_nan():
         return (x.float() * 8).clamp(-448, 448).to(torch.float8_e4m3fn)
 
     assert search(lambda x: reference(x.nan_to_num(-1000)), reference, only="nans").ok
+
+
+def test_a_length_that_the_pages_were_counted_from_is_not_changed_alone():
+    def inputs(dtype, length=100):
+        return torch.randn(-(-length // 16), 16).to(dtype), length
+
+    def reference(pages, length):
+        return pages.flatten()[:length].float().sum()
+
+    def kernel(pages, length):
+        return pages[:-1].float().sum() + pages[-1, : (length - 1) % 16 + 1].float().sum()
+
+    assert search(kernel, reference, inputs, only="scalars").ok
+
+
+def test_a_swallowed_nan_is_no_underflow():
+    report = search(lambda x: x.nan_to_num(0).relu(), torch.relu, only="nans")
+    assert report.causes == ("special-values",)

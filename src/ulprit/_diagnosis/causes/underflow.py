@@ -19,7 +19,7 @@ _FIX = "keep that value in a wider format, or scale it up first, and do not flus
 
 
 def _flush(format: Format, x: Tensor) -> Tensor:
-    return x.where(x.abs() >= format.smallest_normal, 0)
+    return x.masked_fill(x.abs() < format.smallest_normal, 0)
 
 
 def limited(failure: FailedOutput) -> Iterator[Hypothesis]:

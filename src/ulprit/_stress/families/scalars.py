@@ -86,15 +86,22 @@ def _others(value: Any) -> list[Any]:
 
 
 def _states_a_size(scope: Scope, name: str, value: Any) -> bool:
-    """An integer that is the length of an axis, also at other sizes, must stay so."""
+    """An integer that is the length of an axis, or a size that the arrays are made for, must stay so."""
 
     def matches(call: Call) -> bool:
         given = _scalars(call).get(name)
         return any(given in (*a.shape, math.prod(a.shape)) for a in arrays_of(call).values())
 
+    def is_the_size(size: str) -> bool:
+        call = scope.generator.make(Trial(scope.sizes | {size: 2 * value}))
+        larger, usual = ([a.shape for a in arrays_of(one).values()] for one in (call, scope.call))
+        return bool(_scalars(call).get(name) == 2 * value and larger != usual)
+
     if isinstance(value, (bool, enum.Enum)) or not isinstance(value, (int, np.integer)) or value < 2:
         return False
     try:
+        if any(is_the_size(size) for size, n in scope.sizes.items() if n == value):
+            return True
         halved = Trial({size: max(1, n // 2) for size, n in scope.sizes.items()})
         return matches(scope.call) and matches(scope.generator.make(halved))
     except SkipError:
