@@ -44,6 +44,17 @@ def _size(outcome: Outcome) -> str:
     )
 
 
+def _follows_from(mild: Cause, cause: Cause | None, gross: Outcome) -> bool:
+    """Whether the cause of a gross failure may be only what the mild one comes to on that input."""
+    if cause is Cause.WRONG_SCALE:
+        # Where one error outweighs all else, it is one factor.
+        return mild in (Cause.WRONG_FORMULA, Cause.CANCELLATION)
+    if (mild, cause) == (Cause.WRONG_SCALE, Cause.SPECIAL_VALUES):
+        # A wrong count is zero at some size.
+        return not gross.trial.changes
+    return cause is None or (mild in _OF_PRECISION and cause in _OF_RANGE + _OF_PRECISION)
+
+
 class Explainer:
     def __init__(self, bench: Bench, explorer: Explorer, diagnose: bool) -> None:
         self._bench, self._explorer, self._diagnose = bench, explorer, diagnose
@@ -84,14 +95,7 @@ class Explainer:
         if own is Cause.NARROW_INTERMEDIATE and cause in _OF_RANGE and mild.first.severity <= FAINT:
             # A value that is kept in too few bits has too narrow a range as well, which does far more harm.
             other.report = with_causes(other.report, [other.report.diagnoses[0], mild.report.diagnoses[0]])
-        elif own is not None and (
-            cause is None
-            or (own in _OF_PRECISION and cause in _OF_RANGE + _OF_PRECISION)
-            # Where a wrong constant outweighs all else, it is one factor.
-            or (own, cause) == (Cause.WRONG_FORMULA, Cause.WRONG_SCALE)
-            # A wrong count is zero at some size.
-            or ((own, cause) == (Cause.WRONG_SCALE, Cause.SPECIAL_VALUES) and not gross.trial.changes)
-        ):
+        elif own is not None and _follows_from(own, cause, gross):
             mild.note(f"It gets worse: the input {gross.trial} gives {_size(gross)}.")
             return mild
         named = f" ({own})" * (own is not None)
