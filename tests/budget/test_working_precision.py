@@ -422,3 +422,9 @@ def test_partial_sums_may_round_to_zero_where_the_answer_is_a_few_subnormal_step
 
     split = sum(map(product, a.chunk(8, 1), b.chunk(8)))
     assert ulprit.budget(product, (a, b)).judge(split).verdict != "bug"
+
+
+def test_arguments_that_are_stored_alike_are_no_smooth_fault():
+    torch.manual_seed(0)
+    x, bias = (torch.randn(16, 64) * 3e-5).half(), torch.randn(16, 1).half()
+    ulprit.check(lambda x, b: F.silu(x + b), lambda x, b: F.silu(x.float() + b).half(), (x, bias))

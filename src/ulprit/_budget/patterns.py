@@ -124,7 +124,7 @@ class Patterns:
                 return results
             for rows, shape, allowance in zip(found, shapes, self._allowances, strict=True):
                 if shape == x.shape and x.numel() == len(allowance.truth) and not x.is_complex():
-                    rows += _binned(flat(x, allowance.format)[sampled(x.numel())], node.rule.bounded)
+                    rows += _binned(flat(x, allowance.format)[sampled(x.numel())], node.rule.bounded, working)
             return results
 
         if functions:
@@ -143,11 +143,12 @@ def _has_few_steps(result: Tensor, working: Format) -> bool:
     return high - low < BINS * float(working.ulp(max(abs(low), abs(high))))
 
 
-def _binned(x: Floats, bounded: bool) -> list[NDArray[np.uint8]]:
+def _binned(x: Floats, bounded: bool, working: Format) -> list[NDArray[np.uint8]]:
     x = np.nan_to_num(x, posinf=0, neginf=0)
     x = x.clip(-_FLAT_BEYOND, _FLAT_BEYOND) if bounded else x
     values, ranks = np.unique(x, return_inverse=True)
-    if len(values) < BINS * _VALUES_PER_BIN:
+    # Arguments that are stored as one value have one error.
+    if len(np.unique(working.round(values))) < BINS * _VALUES_PER_BIN:
         return []
     bins = np.digitize(x, np.linspace(x.min(), x.max(), BINS + 1)[1:-1])
     return [(2 * bins + ranks % 2).astype(np.uint8)]

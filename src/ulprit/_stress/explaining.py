@@ -12,6 +12,7 @@ from ulprit._results.verdict import Cause
 from ulprit._stress import history, shrink
 from ulprit._stress.bench import FAINT, GROSS, Bench, Outcome, OutOfTimeError
 from ulprit._stress.search import Explorer
+from ulprit._stress.trial import Stage
 
 # Up to this many allowances a failure is mild: nobody's tolerance would have caught it.
 _MILD = 8.0
@@ -46,6 +47,9 @@ def _size(outcome: Outcome) -> str:
 
 def _follows_from(mild: Cause, cause: Cause | None, gross: Outcome) -> bool:
     """Whether the cause of a gross failure may be only what the mild one comes to on that input."""
+    if mild is Cause.NARROW_ACCUMULATOR and gross.trial.family.stage is Stage.LONG:
+        # A long sum stalls, and then errs smoothly.
+        return True
     if cause is Cause.WRONG_SCALE:
         # Where one error outweighs all else, it is one factor.
         return mild in (Cause.WRONG_FORMULA, Cause.CANCELLATION)
