@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import inspect
 import re
 import textwrap
@@ -28,7 +29,10 @@ def signature(function, bound=False):
 def of_class(name, kind):
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     members = {key: value for key, value in inspect.getmembers_static(kind) if not key.startswith("_")}
-    attributes = [*fields, *(key for key, value in members.items() if isinstance(value, property))]
+    attributes = [
+        *fields,
+        *(key for key, value in members.items() if isinstance(value, (property, functools.cached_property))),
+    ]
     attributes = [key for key in attributes if not key.startswith("_")]
     if name in BUILT_BY_USERS:
         yield name, signature(kind)

@@ -15,12 +15,20 @@ if sys.platform != "win32":
 
 # What the bookkeeping of one op costs in a trial, in elements.
 OP_WORK = 10_000
+_PRODUCTS_PER_ELEMENT = 32
 # No size is taken more than this many times as far as it was measured; the longest lengths are 8.6 apart.
 _STEP, _LONGEST_STEP = 4, 9
 # A cost that was measured once may grow by this power: a matrix product's, if one size is all of its three.
 _UNKNOWN_POWER = 3
 # A kernel's cost below these is lost in the noise, and is affordable a step later even if it is a square.
 _FEW_SECONDS, _FEW_BYTES = 0.02, 1 << 23
+
+
+def _sliding(program: Program) -> float:
+    """The work of convolutions beyond their results: with a filter as long as the input, it is a square."""
+    filters = ((node, node.arguments.get("weight")) for node in program.nodes if node.rule.convolution)
+    products = (math.prod(n.inputs[0].shape) * math.prod(w.shape[2:]) for n, w in filters if w is not None)
+    return sum(products) / _PRODUCTS_PER_ELEMENT
 
 
 class Cost(NamedTuple):
@@ -39,7 +47,7 @@ class Cost(NamedTuple):
     @classmethod
     def of(cls, program: Program) -> "Cost":
         given = [math.prod(ref.shape) for ref in program.arguments.values()]
-        return cls(max(given, default=0), program.work + sum(given), len(program.nodes))
+        return cls(max(given, default=0), program.work + sum(given) + _sliding(program), len(program.nodes))
 
     @property
     def work(self) -> float:
