@@ -39,12 +39,9 @@ def write(folder, dtype, size):
         path = folder / f"{dtype} {size} {name}.safetensors"
         if not path.exists():
             bits = np.resize(format._encode(values), count).reshape(-1, 4096)
-            spec = {
-                "dtype": dtype,
-                "shape": bits.shape,
-                "data_ptr": bits.ctypes.data,
-                "data_len": bits.nbytes,
-            }
+            spec = safetensors.TensorSpec(
+                dtype=dtype, shape=bits.shape, data_ptr=bits.ctypes.data, data_len=bits.nbytes
+            )
             names = (f"layer.{i}" for i in range(max(1, size // TENSOR_BYTES)))
             safetensors.serialize_file(dict.fromkeys(names, spec), path)
         yield path
