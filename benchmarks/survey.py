@@ -50,7 +50,7 @@ class Trial(NamedTuple):
     dtype: str
     outcome: str
     detail: str = ""
-    fault_seen: bool | None = None
+    when_scaled: str | None = None
 
 
 def _matches(name, patterns):
@@ -118,8 +118,8 @@ def _calls(op, dtype, count, seed, gradients):
     return good or poor[:count]
 
 
-def _sees_a_fault(op, oracle):
-    """The control: whether the op fails once its floats are a little too small. None if that changes none."""
+def _when_scaled(op, oracle):
+    """The control: the verdict once the op's floats are a little too small. None if that changes none."""
     changed = []
 
     def shrink(tensor):
@@ -129,7 +129,7 @@ def _sees_a_fault(op, oracle):
         return tensor * FAULT
 
     judgement = run_kernel(lambda *a, **k: tree_map_only(torch.Tensor, shrink, op(*a, **k)), oracle, False)
-    return judgement.report.verdict == "bug" if any(changed) else None
+    return str(judgement.report.verdict) if any(changed) else None
 
 
 def _trial(op, dtype, call, gradients, contract):
@@ -141,7 +141,7 @@ def _trial(op, dtype, call, gradients, contract):
         standard = Standard.of(op, call, kernel=op, contract=contract, gradients=gradients)
         oracle = standard.oracle(call)
         report = standard.check(op, oracle, diagnose=False)
-        seen = _sees_a_fault(op, oracle) if report.ok and not gradients else None
+        seen = _when_scaled(op, oracle) if report.ok and not gradients else None
     except Exception as error:
         if gradients and ("gradients=True" in str(error) or "ill-defined" in str(error)):
             return Trial(name, dtype, "no sample")
@@ -192,7 +192,7 @@ def summarise(trials):
     judged = (total["alarm"] + total["finding"] + total["rounding"]) / counted
     unexplained = total["alarm"] / counted
     print(f"Of {counted} deterministic entries: {judged:.1%} judged, {unexplained:.2%} unexplained alarms")
-    controls = [trial.fault_seen for trial in trials if trial.fault_seen is not None]
+    controls = [trial.when_scaled == "bug" for trial in trials if trial.when_scaled is not None]
     if controls:
         print(f"Of {len(controls)} passing samples, {sum(controls)} are a bug when scaled by {FAULT}")
     return not total["crash"] and judged >= LEAST_JUDGED and unexplained <= MOST_UNEXPLAINED
@@ -228,8 +228,8 @@ def main():
             continue
         logged[key] = survey(op, dtype, options.samples, options.seed, options.gradients, options.strict)
         for trial in logged[key]:
-            if trial.fault_seen is False:
-                print(trial.op, dtype, "passes when scaled", flush=True)
+            if trial.when_scaled not in (None, "bug"):
+                print(trial.op, dtype, f"is {trial.when_scaled} when scaled", flush=True)
             if trial.detail and (options.verbose or trial.outcome in ("crash", "alarm")):
                 print(trial.op, dtype, trial.outcome, f"\n{trial.detail}" * options.verbose, flush=True)
     trials = [trial for group in logged.values() for trial in group]

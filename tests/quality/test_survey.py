@@ -35,8 +35,10 @@ def test_a_sample_of_the_survey(tmp_path):
     assert {outcomes[op, "float32"] for op in REGRESSIONS.split()} == {"rounding"}
     assert outcomes["addr", "bfloat16"] == "finding"
     assert outcomes["bernoulli", "float32"] == "not deterministic"
-    controls = [seen for *_, seen in trials if seen is not None]
-    assert len(controls) > 60 and all(controls)
+    controls = [(op, verdict) for op, *_, verdict in trials if verdict is not None]
+    # Its zero singular value lies within rounding of the cut-off, so some seeds give it no finite budget.
+    undecided = {("linalg.pinv.singular", "inconclusive")}
+    assert len(controls) > 60 and {pair for pair in controls if pair[1] != "bug"} <= undecided
 
 
 @pytest.mark.filterwarnings("ignore:index_reduce")
