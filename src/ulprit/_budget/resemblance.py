@@ -27,6 +27,7 @@ _EXPLAINS = 0.8
 # If honest runs put less than this share of their errors into a pattern, that takes 16 or more independent
 # roundings, which put `_EXPLAINS` into it once in a million. It must also span that many elements.
 _BY_CHANCE = 0.04
+# And this many groups of elements that err together.
 _INDEPENDENT = 8
 # A pattern's weight is proof at this many times its honest scatter: 6 of a kernel's own, which stores less.
 _PROVEN = 5.0

@@ -32,6 +32,7 @@ class LargeOutput:
     def trends(self, sample: Allowance, units: Units) -> Trends:
         known = self._trends
         if known is None or known[0].sigma is not sample.sigma:
+            # The trends must not lead back here, or the truth stays until the next collection.
             layout = self.layout
 
             def take(values: Floats) -> Floats:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 GROSS = 16.0
 # And this is beyond what 16 runs can have, unless a decision flips: Student's t passes 24 once in 1e13.
 _CERTAIN = 3.0
+# Fewer elements than this may all follow from one rare flip.
 _MANY = 256
 
 

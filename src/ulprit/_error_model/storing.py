@@ -6,6 +6,7 @@ every step, a phase, or a value that is about to cancel against a constant.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ulprit import formats
@@ -73,7 +74,7 @@ class _Origin:
     """They are such results, scaled at most: an activation."""
     maximum: bool = False
     codes: bool = False
-    """They are small integers, scaled at most."""
+    """They are integers, scaled at most."""
 
 
 def _phases(nodes: list[Node]) -> set[int]:
@@ -87,23 +88,23 @@ def _phases(nodes: list[Node]) -> set[int]:
     return found
 
 
-def _computed_on(nodes: list[Node]) -> set[Slot]:
-    """The slots whose values, or copies of them, go into further arithmetic."""
+def _feeding(nodes: list[Node], uses: Callable[[Node], bool], passes: Callable[[Node], bool]) -> set[Slot]:
+    """The slots whose values reach a node that `uses` them, through nodes that only pass them on."""
     slots = set[Slot]()
     for node in reversed(nodes):
-        if node.kind not in _COPYING or any(ref.slot in slots for ref in node.outputs):
+        if uses(node) or (passes(node) and any(ref.slot in slots for ref in node.outputs)):
             slots.update(ref.slot for ref in node.inputs)
     return slots
+
+
+def _computed_on(nodes: list[Node]) -> set[Slot]:
+    """The slots whose values, or copies of them, go into further arithmetic."""
+    return _feeding(nodes, lambda node: node.kind not in _COPYING, lambda node: node.kind in _COPYING)
 
 
 def _operands_of_products(nodes: list[Node]) -> set[Slot]:
     """The slots whose values go into a product, scaled at most."""
-    slots = set[Slot]()
-    for node in reversed(nodes):
-        passes = node.kind in _COPYING or node.rule.scales
-        if node.rule.product or (passes and any(ref.slot in slots for ref in node.outputs)):
-            slots.update(ref.slot for ref in node.inputs)
-    return slots
+    return _feeding(nodes, lambda node: node.rule.product, lambda n: n.kind in _COPYING or n.rule.scales)
 
 
 def _multiplies(node: Node) -> bool:
