@@ -16,7 +16,7 @@ function(add_core name)
   target_compile_definitions(${name} PRIVATE ULPRIT_MODULE=${name})
   target_compile_options(${name} PRIVATE
     -ffp-contract=off -fno-math-errno -fvisibility=hidden -Wall -Wextra -Wno-psabi ${ARGN})
-  target_link_libraries(${name} PRIVATE Threads::Threads)
+  target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
   if(ULPRIT_SANITIZE)
     target_compile_options(${name} PRIVATE -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
     target_link_options(${name} PRIVATE -fsanitize=address,undefined)

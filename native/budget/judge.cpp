@@ -9,9 +9,11 @@ using namespace ulprit;
 
 namespace {
 
-// Every element is tested, but beyond this size a scattered quarter gives the mean and the root mean
-// square to 0.004, far finer than their limits.
-constexpr Index kSampledFrom = 1 << 18;
+// Every element is tested, but a scattered share with this many elements gives the mean and the root mean
+// square to 0.002, far finer than their limits.
+constexpr Index kCounted = 1 << 18;
+// Elements are decoded in blocks, and are cleared or looked at closely in groups.
+constexpr Index kBlock = 512, kGroup = 32;
 
 struct Rule {
     Grid grid;
@@ -57,59 +59,129 @@ ULPRIT_INLINE F64x4 inverse_root(F64x4 x) {
     return y * (1.5 - half * y * y);
 }
 
+struct Block {
+    const double *got, *truth, *sigma;
+    Index start, length;
+};
+
 class Judge {
    public:
-    Judge(const Rule& rule, double* ratios, double* allowances) : rule_(rule), ratios_(ratios), allowances_(allowances) {}
+    // An element with at most the ratio `known` is not the worst.
+    Judge(const Rule& rule, double known, double* ratios, double* allowances)
+        : rule_(rule), ceiling_(std::min(known, 1.0)), ratios_(ratios), allowances_(allowances) {}
 
-    // Four elements from index i, of which `count` are real.
-    ULPRIT_INLINE void take(F64x4 got, F64x4 truth, F64x4 sigma, Index i, Index count, bool sampled) {
-        const F64x4 magnitude = abs(truth), error = got - truth, ulp = rule_.grid.ulp(magnitude);
-        const F64x4 reach = rule_.sigmas * sigma + rule_.relative * magnitude;
-        // Most elements are inside, are not the worst so far, and are not below the truth's binade.
-        I64x4 usual = (abs(error) <= ceiling_ * (reach + rule_.ulps * ulp)) & (magnitude + reach <= rule_.top) &
-                      (abs(got) >= Grid::binade(magnitude));
-        if (__builtin_expect(any(~usual) || ratios_, 0)) usual = look_closely(got, truth, sigma, i, count);
-        if (!sampled) return;
-        // Values that round to zero whatever happens would only dilute the statistics.
-        const I64x4 counts = usual & (magnitude + sigma + abs(got) > 0.5 * ulp);
-        const F64x4 units = flip(error, truth) * inverse_root(sigma * sigma + rule_.variance * ulp * ulp);
-        const F64x4 z = keep(counts, vmax(vmin(units, splat(rule_.clip)), splat(-rule_.clip)));
-        counted_ -= counts, sum_ += z, squares_ += z * z;
+    void test(const Block& block) {
+        for (Index at = 0; (at = next_suspect(block, at)) < block.length; at += kGroup) look_closely(block, at);
     }
 
-    Tally finish() {
-        tally_.counted = counted_[0] + counted_[1] + counted_[2] + counted_[3];
-        tally_.sum = total(sum_), tally_.squares = total(squares_);
-        return tally_;
+    // The test of `next_suspect` in float32, which is twice as quick, for a whole block with no standard errors.
+    // It holds for formats that are much coarser.
+    __attribute__((noinline)) bool is_clear(const float* got, const double* truth) const {
+        const double ulps = ceiling_ * rule_.ulps * (1 - 0x1p-20);
+        const float eps = float(ulps * rule_.grid.eps), gap = float(ulps * rule_.grid.gap - 0x1p-148);
+        // What the truth loses in float32 comes off the allowance.
+        const float relative = float(ceiling_ * rule_.relative - 0x1p-23);
+        I32x8 clear = I32x8{} - (ceiling_ > 0);
+#pragma GCC unroll 1
+        for (Index i = 0; i < kBlock; i += 8) {
+            prefetch(truth + i, 8 * kBlock);
+            const F32x8 x = load<F32x8>(got + i), exact = narrow(truth + i), size = abs(exact);
+            // The truth may have been rounded up to the next binade.
+            const F32x8 side = vmin(abs(x), size * (1 - 0x1p-23f));
+            const F32x8 ulp = vmax(bit_cast<F32x8>(bit_cast<I32x8>(side) & 0x7f800000) * eps, splat(gap));
+            clear &= abs(x - exact) - (relative * size + ulp) <= 0;
+        }
+        return !any(~clear);
     }
+
+    void count(const Block& block) {
+        const Rule rule = rule_;
+        F64x4 sum{}, squares{};
+        I64x4 counted{};
+        for (Index i = 0; i < block.length; i += 4) {
+            const Lanes x(block, i, rule);
+            const F64x4 ulp = rule.grid.ulp(x.magnitude);
+            // Values that round to zero whatever happens would only dilute the statistics.
+            const I64x4 counts = x.usual(rule) & (x.magnitude + x.sigma + abs(x.got) > 0.5 * ulp) & x.real;
+            const F64x4 variance = x.sigma * x.sigma + rule.variance * ulp * ulp;
+            const F64x4 units = flip(x.got - x.truth, x.truth) * inverse_root(variance);
+            const F64x4 z = keep(counts, vmax(vmin(units, splat(rule.clip)), splat(-rule.clip)));
+            counted -= counts, sum += z, squares += z * z;
+        }
+        tally.counted += total(counted), tally.sum += total(sum), tally.squares += total(squares);
+    }
+
+    Tally tally;
 
    private:
-    // Gives the lanes that hold ordinary numbers on both sides.
-    ULPRIT_INLINE I64x4 look_closely(F64x4 got, F64x4 truth, F64x4 sigma, Index i, Index count) {
-        const F64x4 magnitude = keep(abs(truth) < kInfinity, abs(truth)), distance = abs(got - truth);
-        const F64x4 reach = rule_.sigmas * sigma + rule_.relative * magnitude;
-        // The ULP changes at a power of two; the side on which the output lies decides.
-        const F64x4 side = vmin(vmax(abs(got), magnitude * (1 - rule_.grid.eps)), magnitude + reach);
-        const F64x4 allowed = reach + rule_.ulps * rule_.grid.ulp(side);
-        const I64x4 usual = (distance < kInfinity) & (magnitude + reach <= rule_.top) & (reach < kInfinity) &
-                            ((magnitude >= rule_.flush) | (got != 0) | (truth == 0));
-        F64x4 ratio = distance / allowed;
-        for (int lane = 0; lane < std::min<Index>(4, count); ++lane) {
-            if (!usual[lane]) ratio[lane] = unusual(got[lane], truth[lane], allowed[lane], rule_);
-            tally_.outside += ratio[lane] > 1;
-            if (ratio[lane] > tally_.worst) tally_.worst = ratio[lane], tally_.worst_at = i + lane;
+    struct Lanes {
+        F64x4 got, truth, sigma, magnitude, reach;
+        I64x4 real;  // false past the block's end
+
+        ULPRIT_INLINE Lanes(const Block& block, Index i, const Rule& rule)
+            : got(load_some(block.got + i, block.length - i)),
+              truth(load_some(block.truth + i, block.length - i)),
+              sigma(load_some(block.sigma + i, block.length - i)),
+              magnitude(keep(abs(truth) < kInfinity, abs(truth))),
+              reach(rule.sigmas * sigma + rule.relative * magnitude),
+              real(I64x4{0, 1, 2, 3} < block.length - i) {}
+
+        // Whether both sides are ordinary numbers.
+        ULPRIT_INLINE I64x4 usual(const Rule& rule) const {
+            return (abs(got - truth) < kInfinity) & (magnitude + reach <= rule.top) &
+                   ((magnitude >= rule.flush) | (got != 0) | (truth == 0));
         }
-        ceiling_ = std::min(tally_.worst, 1.0);
-        if (ratios_) store_some(ratios_ + i, count, ratio), store_some(allowances_ + i, count, allowed);
-        return usual;
+    };
+
+    // Most groups are inside, and hold nothing worse than the worst so far. Gives the first from `at` on that may
+    // be otherwise, by the least that a ULP can be.
+    __attribute__((noinline)) Index next_suspect(const Block& block, Index at) const {
+        if (ratios_ || ceiling_ < 0) return at;
+        const double sigmas = ceiling_ * rule_.sigmas, relative = ceiling_ * rule_.relative, ulps = ceiling_ * rule_.ulps;
+        const Grid grid{ulps * rule_.grid.eps, ulps * rule_.grid.gap};
+        for (; at + kGroup <= block.length; at += kGroup) {
+            I64x4 clear = I64x4{} - 1;
+#pragma GCC unroll 1
+            for (Index i = at; i < at + kGroup; i += 4) {
+                // The hardware's prefetcher rests while the next block is decoded.
+                prefetch(block.truth + i, 8 * kBlock);
+                const F64x4 got = load<F64x4>(block.got + i), truth = load<F64x4>(block.truth + i), size = abs(truth);
+                const F64x4 reach = sigmas * load<F64x4>(block.sigma + i) + relative * size;
+                // As a difference, so that two infinities give NaN.
+                clear &= abs(got - truth) - (reach + grid.ulp(vmin(abs(got), size))) <= 0;
+            }
+            if (any(~clear)) break;
+        }
+        return at;
+    }
+
+    void look_closely(const Block& block, Index at) {
+        const Rule rule = rule_;
+        I64x4 outside{};
+        for (Index i = at; i < std::min(block.length, at + kGroup); i += 4) {
+            const Lanes x(block, i, rule);
+            // The ULP changes at a power of two; the side on which the output lies decides.
+            const F64x4 side = vmin(vmax(abs(x.got), x.magnitude * (1 - rule.grid.eps)), x.magnitude + x.reach);
+            const F64x4 allowed = x.reach + rule.ulps * rule.grid.ulp(side);
+            F64x4 ratio = abs(x.got - x.truth) / allowed;
+            if (const I64x4 usual = x.usual(rule); any(~usual))
+                for (int lane = 0; lane < 4; ++lane)
+                    if (!usual[lane]) ratio[lane] = unusual(x.got[lane], x.truth[lane], allowed[lane], rule);
+            outside -= (ratio > 1) & x.real;
+            if (any((ratio > tally.worst) & x.real))
+                for (int lane = 0; lane < 4; ++lane)
+                    if (x.real[lane] && ratio[lane] > tally.worst)
+                        tally.worst = ratio[lane], tally.worst_at = block.start + i + lane;
+            if (ratios_) store_some(ratios_ + block.start + i, block.length - i, ratio);
+            if (allowances_) store_some(allowances_ + block.start + i, block.length - i, allowed);
+        }
+        tally.outside += total(outside);
+        ceiling_ = std::max(ceiling_, std::min(tally.worst, 1.0));
     }
 
     const Rule rule_;
+    double ceiling_;
     double *const ratios_, *const allowances_;
-    double ceiling_ = -1;
-    Tally tally_;
-    F64x4 sum_{}, squares_{};
-    I64x4 counted_{};
 };
 
 }  // namespace
@@ -118,7 +190,7 @@ class Judge {
 // `got` has one axis, of any stride, and `sigma` may have a stride of 0.
 // The sums are of errors in standard errors, signed away from zero,
 // over the elements that can err. `worst` is the largest error over allowance. The last two arguments
-// are None, or arrays to fill.
+// are arrays to fill, or the last or both are None.
 ULPRIT_FUNCTION(judge) {
     PyObject *got_object, *description, *truth_object, *sigma_object, *ratios_object, *allowances_object;
     Rule rule;
@@ -129,35 +201,40 @@ ULPRIT_FUNCTION(judge) {
     require(got.ndim() == 1, "the output must have one axis");
     const Codec codec(description, got);
     const Index size = got.size(), stride = got.stride(0);
-    constexpr Index kBlock = 512;
     const bool even = size && sigma.ndim() == 1 && sigma.size() == size && sigma.itemsize() == 8 && !sigma.stride(0);
     const std::vector<double> repeated(even ? kBlock : 0, even ? load<double>(sigma.data()) : 0.0);
     const double *exact = truth.dense<double>(size), *spreads = even ? nullptr : sigma.dense<double>(size);
     std::optional<Buffer> ratios_buffer, allowances_buffer;
     double *ratios = nullptr, *allowances = nullptr;
-    if (ratios_object != Py_None) {
-        ratios = ratios_buffer.emplace(ratios_object, true).dense<double>(size);
+    if (ratios_object != Py_None) ratios = ratios_buffer.emplace(ratios_object, true).dense<double>(size);
+    if (ratios && allowances_object != Py_None)
         allowances = allowances_buffer.emplace(allowances_object, true).dense<double>(size);
-    }
+    const bool coarse = even && repeated[0] == 0 && !ratios && codec.width <= 2 && rule.grid.eps >= 0x1p-12;
     std::vector<Tally> tallies(ceil_div(size, kChunk));
+    std::atomic<double> worst{-1};
     {
         WithoutGil released;
-        parallel_for(Index(tallies.size()), kChunksPerThread / 2, [&, rule](Index chunk) {
-            double values[kBlock];
-            Judge judge(rule, ratios, allowances);
+        parallel_for(Index(tallies.size()), kChunksPerThread / 2, [&](Index chunk) {
+            alignas(32) double values[kBlock];
+            alignas(32) float floats[kBlock];
+            // A hair less than another chunk's worst, so that the first of equals wins with any threads.
+            const double known = worst.load(std::memory_order_relaxed);
+            Judge judge(rule, known > 0 ? known * (1 - 0x1p-40) : -1, ratios, allowances);
             for (Index at = chunk * kChunk, end = std::min(size, at + kChunk); at < end; at += kBlock) {
-                const Index length = std::min(kBlock, end - at);
-                codec.decode(got.data() + at * stride, stride, length, values);
-                const bool sampled = size <= kSampledFrom || std::uint32_t(at / kBlock * 0x9e3779b9u) >> 30 == 0;
-                const double* spread = even ? repeated.data() : spreads + at;
-                Index j = 0;
-                for (; j + 4 <= length; j += 4)
-                    judge.take(load<F64x4>(values + j), load<F64x4>(exact + at + j), load<F64x4>(spread + j), at + j, 4, sampled);
-                if (const Index rest = length - j)
-                    judge.take(load_some(values + j, rest), load_some(exact + at + j, rest),
-                               load_some(spread + j, rest), at + j, rest, sampled);
+                const Block block{values, exact + at, even ? repeated.data() : spreads + at, at, std::min(kBlock, end - at)};
+                const char* bits = got.data() + at * stride;
+                const bool counts = std::uint32_t(at / kBlock * 0x9e3779b9u) * 0x1p-32 * size < kCounted;
+                for (Index i = 0; i < kBlock; i += 32) prefetch(bits, (2 * kBlock + i) * stride);
+                if (coarse && !counts && block.length == kBlock) {
+                    codec.decode(bits, stride, kBlock, floats);
+                    if (judge.is_clear(floats, block.truth)) continue;
+                }
+                codec.decode(bits, stride, block.length, values);
+                judge.test(block);
+                if (counts) judge.count(block);
             }
-            tallies[chunk] = judge.finish();
+            tallies[chunk] = judge.tally;
+            if (judge.tally.worst > known) worst.store(judge.tally.worst, std::memory_order_relaxed);
         });
     }
     Tally all;

@@ -75,8 +75,8 @@ ULPRIT_FUNCTION(standard_errors) {
                     unbounded -= own == kInfinity;
                 }
             }
-            nonzero += positive[0] + positive[1] + positive[2] + positive[3];
-            infinite += unbounded[0] + unbounded[1] + unbounded[2] + unbounded[3];
+            nonzero += total(positive);
+            infinite += total(unbounded);
         });
     }
     return Py_BuildValue("nn", nonzero.load(), infinite.load());

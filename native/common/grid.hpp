@@ -20,6 +20,7 @@ ULPRIT_INLINE F64x4 flip(F64x4 x, F64x4 sign) {
 }
 ULPRIT_INLINE F64x4 keep(I64x4 mask, F64x4 x) { return bit_cast<F64x4>(mask & bit_cast<I64x4>(x)); }
 ULPRIT_INLINE double total(F64x4 x) { return (x[0] + x[1]) + (x[2] + x[3]); }
+ULPRIT_INLINE Index total(I64x4 x) { return x[0] + x[1] + x[2] + x[3]; }
 ULPRIT_INLINE double largest(F64x4 x) { return vmax(vmax(x[0], x[1]), vmax(x[2], x[3])); }
 
 ULPRIT_INLINE F64x4 root(F64x4 x) {

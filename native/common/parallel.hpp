@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/binding.hpp"
+#include "common/openmp.hpp"
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -45,8 +46,20 @@ class KeepSubnormals {
     }
 };
 
-// Calls body(chunk) once for each chunk in [0, chunks). Threads live for one call, which keeps fork()
-// safe; starting one costs about 50 us, so one is added only for every `chunks_per_thread` chunks.
+template <class Work>
+void in_new_threads(Index wanted, const Work& work) {
+    std::vector<std::thread> threads;
+    threads.reserve(wanted - 1);
+    try {
+        for (Index i = 1; i < wanted; ++i) threads.emplace_back(work);
+    } catch (const std::system_error&) {  // no more threads to be had: those that started do the work
+    }
+    work();
+    for (auto& thread : threads) thread.join();
+}
+
+// Calls body(chunk) once for each chunk in [0, chunks). Our own threads live for one call, which keeps
+// fork() safe; starting one costs about 50 us, so one is added only for every `chunks_per_thread` chunks.
 template <class Body>
 void parallel_for(Index chunks, Index chunks_per_thread, const Body& body) {
     std::atomic<Index> next{0};
@@ -61,14 +74,8 @@ void parallel_for(Index chunks, Index chunks_per_thread, const Body& body) {
         }
     };
     const Index wanted = std::min<Index>(thread_limit, chunks / chunks_per_thread);
-    std::vector<std::thread> threads;
-    if (wanted > 1) threads.reserve(wanted - 1);
-    try {
-        for (Index i = 1; i < wanted; ++i) threads.emplace_back(work);
-    } catch (const std::system_error&) {  // no more threads to be had: those that started do the work
-    }
-    work();
-    for (auto& thread : threads) thread.join();
+    if (wanted <= 1) work();
+    else if (!HostTeam::run(wanted, work)) in_new_threads(wanted, work);
     if (failure) std::rethrow_exception(failure);
 }
 

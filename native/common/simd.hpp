@@ -31,6 +31,11 @@ ULPRIT_INLINE void store(void* to, T value) {
     std::memcpy(to, &value, sizeof value);
 }
 
+// The place may lie outside the array.
+ULPRIT_INLINE void prefetch(const void* from, std::uintptr_t ahead) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + ahead));
+}
+
 template <class To, class From>
 ULPRIT_INLINE To bit_cast(From from) {
     static_assert(sizeof(To) == sizeof(From));
@@ -68,6 +73,16 @@ ULPRIT_INLINE F64x4 widen(F32x4 x) {
     return _mm256_cvtps_pd(x);
 #else
     return __builtin_convertvector(x, F64x4);
+#endif
+}
+
+ULPRIT_INLINE F32x8 narrow(const double* from) {
+    const F32x4 a = __builtin_convertvector(load<F64x4>(from), F32x4);
+    const F32x4 b = __builtin_convertvector(load<F64x4>(from + 4), F32x4);
+#if defined(__AVX2__)
+    return _mm256_set_m128(b, a);
+#else
+    return F32x8{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
 #endif
 }
 

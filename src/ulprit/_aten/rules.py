@@ -146,6 +146,8 @@ class Rule:
     """The name that users call it by, if that is another."""
 
     # What it computes.
+    loop: Callable[[Arguments], Any] | None = None
+    """Each element of its result, by what a `Term` offers. The native core can then chain it with others."""
     cast: bool = False
     constant: bool = False
     """It gives one value in every element."""

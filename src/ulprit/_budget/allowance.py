@@ -142,6 +142,12 @@ class Allowance:
         """For people: the figures grow with the error, however large."""
         return self._judge(got, _FAR)
 
+    def ratios(self, got: Array) -> Floats:
+        """Each element's error over its allowance."""
+        ratios = np.empty_like(self.truth)
+        self._judge(got, _CLIP, ratios)
+        return ratios
+
     def detail(self, got: Array) -> tuple[Floats, Floats]:
         """Each element's error over its allowance, and the allowance."""
         ratios, allowed = np.empty_like(self.truth), np.empty_like(self.truth)

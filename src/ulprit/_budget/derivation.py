@@ -83,7 +83,7 @@ class DerivedBasis:
         if self.own_runs[index].verdict == Verdict.ROUNDING:
             return None
         honest = as_bits(estimate.flat(self.program.replay(as_written)[index], allowance.format))
-        return None if allowance.admits(allowance.measure(honest)) else allowance.detail(honest)[0] > 1
+        return None if allowance.admits(allowance.measure(honest)) else allowance.ratios(honest) > 1
 
     def require_visible_work(self) -> None:
         if (hidden := self.program.hidden_work()) is not None:

@@ -128,7 +128,7 @@ def spreads_of(program: Program) -> list[RunningSpread]:
 def _is_large(program: Program) -> bool:
     """Whether runs are dear, and have enough elements to make up for their number."""
     enough = all(truth.numel() >= _POOLED for truth in program.truth)
-    return program.work > _LARGE or (enough and len(program.nodes) > _MANY_OPS)
+    return program.work > _LARGE or (enough and (program.is_part or len(program.nodes) > _MANY_OPS))
 
 
 def stages(program: Program) -> Iterator[list[Allowance]]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ulprit import _native
 from ulprit._budget import doubts
 from ulprit._budget.allowance import Allowance, Floats, Measure, as_bits
 from ulprit._budget.expected import Expected
@@ -32,23 +33,22 @@ def _worst(expected: Expected, allowance: Allowance, got: Array, at: int) -> Ele
 
 
 def heat_map(ratios: Floats, shape: tuple[int, ...]) -> tuple[tuple[float, ...], ...]:
-    tiles = ratios.reshape(-1, (shape or (1,))[-1])
-    for axis, most in enumerate(_TILES):
-        length = tiles.shape[axis]
-        tiles = np.maximum.reduceat(tiles, np.arange(0, length, -(-length // most)), axis)
+    rows = ratios.reshape(-1, (shape or (1,))[-1])
+    tops, lefts = (np.arange(0, n, -(-n // most)) for n, most in zip(rows.shape, _TILES, strict=True))
+    tiles = np.maximum.reduceat(np.maximum.reduceat(rows, lefts, 1), tops, 0)
     return tuple(tuple(float(f"{ratio:.3g}") for ratio in row) for row in tiles)
 
 
 def _ulp_histogram(allowance: Allowance, got: Array) -> tuple[tuple[str, int], ...]:
-    values, truth = got.values().reshape(-1), allowance.truth
-    with np.errstate(all="ignore"):
-        same = (values == truth) | (np.isnan(values) & np.isnan(truth))
-        ulps = np.where(same, 0, np.abs(values - truth) / allowance.format.ulp(truth))
-    finite = np.isfinite(ulps)
-    counts = np.bincount(np.searchsorted(_ULP_EDGES, ulps[finite]), minlength=len(_ULP_EDGES) + 1)
+    got, format = as_bits(got.values()) if got.format.packed else got, allowance.format
+    grid = (format.eps, format.smallest_subnormal) if format.is_float else (0.0, 1.0)
+    *over, others = _native.core.count_beyond(
+        got.bits.reshape(-1), _native.codec(got.format), allowance.truth, *grid, _ULP_EDGES
+    )
+    counts = [a - b for a, b in itertools.pairwise([len(allowance.truth) - others, *over, 0])]
     labels = [f"{low:g} to {high:g}" for low, high in itertools.pairwise((0, *_ULP_EDGES))]
     labels += [f"over {_ULP_EDGES[-1]}", "not finite"]
-    return tuple(zip(labels, [*map(int, counts), int((~finite).sum())], strict=True))
+    return tuple(zip(labels, [*counts, others], strict=True))
 
 
 def _reasons(allowance: Allowance, measure: Measure) -> tuple[str, ...]:
@@ -111,6 +111,6 @@ def describe(found: Assessment, pictures: bool) -> Output:
         resolution=resolution if resolution is not None and math.isfinite(resolution) else None,
         reference_verdict=found.own_run.verdict,
         reference_outside=found.own_run.outside,
-        heat_map=heat_map(allowance.detail(got)[0], expected.flat_shape) if pictures and failed else (),
+        heat_map=heat_map(allowance.ratios(got), expected.flat_shape) if pictures and failed else (),
         ulp_histogram=_ulp_histogram(allowance, got) if pictures and failed else (),
     )

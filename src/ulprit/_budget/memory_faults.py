@@ -84,7 +84,7 @@ def _holds_poison(found: Assessment) -> Mask:
 
 def _wrong(found: Assessment) -> Mask:
     """For each stored element, of which a packed one holds two values."""
-    outside = (found.allowance.detail(found.got)[0] > 1).reshape(found.got.bits.size, -1)
+    outside = (found.allowance.ratios(found.got) > 1).reshape(found.got.bits.size, -1)
     return np.asarray(outside.any(1))
 
 

@@ -192,7 +192,7 @@ class Oracle:
         if estimated and first.measure.worst < GROSS and not allowance.widened(GROSS).measure(got).outside:
             return doubts.estimated(estimated)
         unstable = self.basis.unstable_elements(index, allowance)
-        if unstable is None or ((allowance.detail(got)[0] > 1) & ~unstable).sum() > unstable.sum():
+        if unstable is None or ((allowance.ratios(got) > 1) & ~unstable).sum() > unstable.sum():
             return None
         return doubts.UNSTABLE
 

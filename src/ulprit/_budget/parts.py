@@ -11,8 +11,8 @@ from ulprit._tape.tiling import Tiling, Units
 
 Grid = NDArray[np.float64]
 """One dimension for each axis, and one number for each unit."""
-# A budget costs about 25 float64 runs, so a sample with this share of the work costs under half of one.
-_SHARE = 1 / 64
+# A budget costs about 25 float64 runs, so a sample with this share of the work costs a tenth of one.
+_SHARE = 1 / 256
 # Yet it has this many elements of the largest result, which give a mean to 0.01 standard errors,
 _ELEMENTS = 1 << 13
 # and this many units, since the errors of one may be shared.

@@ -124,7 +124,7 @@ class WorkingBudget:
         """`first` is how the output fares at the first level."""
         values, truth = got.values().reshape(-1), self.allowance.truth
         unexplained = ~np.isfinite(values) & np.isfinite(truth)
-        if unexplained.any() and (first.allowance.detail(got)[0][unexplained] > 1).any():
+        if unexplained.any() and (first.allowance.ratios(got)[unexplained] > 1).any():
             return Objection(Flaw.NOT_FINITE, "some values are not finite", math.inf)
         own = measured(self.allowance, got)
         if own.measure.outside:

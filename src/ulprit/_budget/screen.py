@@ -112,7 +112,7 @@ class Screen:
             part = self.allowance.part(slice(start * per_code, (start + _CHUNK) * per_code))
             chunk = Array(bits[start : start + _CHUNK], format)
             if part.measure(chunk).outside:
-                ratios = part.detail(chunk)[0]
+                ratios = part.ratios(chunk)
                 at = np.flatnonzero(ratios > 1)
                 units = np.ravel_multi_index(layout.units_of(at + start * per_code, len(cut)), cut)
                 np.maximum.at(own, units, ratios[at])

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ulprit._aten.settings import SharedSetting
-from ulprit._values import fillers
+from ulprit._values import fillers, memory
 
 # The key that PyTorch keeps free for switching a fallback on in one thread.
 _KEY_NAME = "TESTING_ONLY_GenericMode"
@@ -59,7 +59,7 @@ def _fill_tensor(tensor: Tensor) -> None:
     real = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
     if poison is not None and real and not traced and (element := poison.element(tensor.dtype)):
         components = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        components.view(_INTEGERS[element[1]]).fill_(element[0])
+        memory.fill(components.view(_INTEGERS[element[1]]), element[0])
 
 
 def _allocate(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -120,7 +120,7 @@ class ExactValue:
 
     def excess(self, index: int, got: Array) -> Floats:
         """Each element's error over its allowance."""
-        return self._oracle.basis.as_written.latest[index].detail(_in_order(got))[0]
+        return self._oracle.basis.as_written.latest[index].ratios(_in_order(got))
 
     def _assess(self, index: int, got: Array) -> list[Assessment]:
         gots = [_in_order(got) if i == index else self._oracle.truth(i) for i in range(len(self.truths))]

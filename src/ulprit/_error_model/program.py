@@ -135,13 +135,15 @@ class Program:
 
     def _follow(self, nodes: list[Node], whole: bool = False) -> None:
         self.nodes = self.recorded = nodes
+        if self.work > scale.LARGE:
+            backend.share_threads()
         self.tiling = (
             None if whole or len(self.tape.results) < len(self._numeric) else scale.tiling_of(self.tape)
         )
         if self.tiling is not None:
             scale.require_room(self.tape, swept=True)
             device = scale.device_for(self.tape, self._first.device, swept=True)
-            self.truth = backend.attempt(device, partial(sweep, self.tiling, exactly))
+            self.truth = backend.attempt(device, partial(sweep, self.tiling))
             return
         self.nodes, self.truth = self.as_written.nodes, self.as_written.truth
         self._refuse_ambiguity()
@@ -328,6 +330,10 @@ class Program:
     def live(self) -> bool:
         """Whether its path depends on its values, so that the reference itself runs beside each replay."""
         return self.obstacle is None and self.tiling is None and self.as_written.live
+
+    @property
+    def is_part(self) -> bool:
+        return self._whole is not None
 
     @property
     def opaque(self) -> list[str]:

@@ -60,6 +60,11 @@ def attempt(on: torch.device, work: Callable[[torch.device], _Done]) -> _Done:
     return work(HOST)
 
 
+def share_threads() -> None:
+    """From here on, the native loops run in PyTorch's threads. For work that has PyTorch use them too."""
+    _native.core.join_host_threads()
+
+
 def has_kernel(op: Any) -> bool:
     return describe(op).on_host
 

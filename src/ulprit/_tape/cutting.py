@@ -18,7 +18,7 @@ from torch import Tensor
 from ulprit._aten.ops import Kind
 from ulprit._aten.schemas import describe, substitute
 from ulprit._tape.following import followers
-from ulprit._tape.nodes import Node, Ref, Slot, as_integers, stored_view
+from ulprit._tape.nodes import Node, Ref, Slot, as_integers, row_major, stored_view
 
 _SELECT = torch.ops.aten.index_select.default
 
@@ -52,10 +52,6 @@ def positions(length: int, place: UnitPlace, count: int, units: Tensor) -> Tenso
     width = length // (place.rounds * count)
     rounds, within = (torch.arange(n, device=units.device) for n in (place.rounds, width))
     return ((rounds[:, None, None] * count + units[:, None]) * width + within).reshape(-1)
-
-
-def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def _with(values: tuple[int, ...], dim: int, value: int) -> tuple[int, ...]:
@@ -200,7 +196,7 @@ class TapeCut:
             slot.initial, shape = None, _with(source.shape, place.dim, len(index))
             indices = Ref(Slot(index.dtype, len(index), index), index.dtype, (len(index),), (1,), 0)
             arguments = {"self": source, "dim": place.dim, "index": indices}
-            window = Ref(slot, source.dtype, shape, _row_major(shape), 0)
+            window = Ref(slot, source.dtype, shape, row_major(shape), 0)
             windows.append(Node(_SELECT, describe(_SELECT).name, Kind.MOVE, arguments, [window]))
         for node, whole in zip(piece.tape.nodes, filter(self._split.get, self.tape.nodes), strict=True):
             if whole.picked is not None:
@@ -244,7 +240,7 @@ class Piece:
                 Slot(whole.dtype, whole.size // count * self._size, None, whole.mutable)
                 if whole.initial is None and whole in self._made
                 else self._fed(
-                    Ref(whole, whole.dtype, shape, _row_major(shape), 0), UnitPlace(1), whole.mutable
+                    Ref(whole, whole.dtype, shape, row_major(shape), 0), UnitPlace(1), whole.mutable
                 )
             )
         return self._slots[whole]
@@ -271,7 +267,7 @@ class Piece:
         key = source, UnitPlace(order.index(place.dim), place.rounds)
         if key not in self._windows:
             self._windows[key] = self._fed(*key, mutable=False)
-        strides = dict(zip(order, _row_major([shape[d] for d in order]), strict=True))
+        strides = dict(zip(order, row_major([shape[d] for d in order]), strict=True))
         return Ref(
             self._windows[key], ref.dtype, shape, tuple(strides.get(d, 0) for d in range(len(shape))), 0
         )

@@ -1,6 +1,8 @@
 """A recorded reference: storages, views of them, and the ops between them. Views need no op."""
 
 import functools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +46,10 @@ def widen(stored: Tensor) -> Tensor:
     return backend.fetch(stored).view(wide(stored.dtype)).clone()
 
 
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
 @dataclass(eq=False)
 class Slot:
     """One storage, as elements of one dtype."""
@@ -74,6 +80,12 @@ class Ref:
     @functools.cached_property
     def real(self) -> bool:
         return is_real(self.dtype)
+
+    @property
+    def is_row_major(self) -> bool:
+        return all(
+            n == 1 or a == b for n, a, b in zip(self.shape, self.stride, row_major(self.shape), strict=True)
+        )
 
     @functools.cached_property
     def layout(self) -> tuple[Any, ...]:

@@ -22,6 +22,8 @@ from ulprit._tape.nodes import CAST, Node, Ref, Slot, wide
 from ulprit._tape.storages import Storages, identity, raw
 
 _HIGHER_ORDER = ("cond", "while_loop", "flex_attention")
+# An op on fewer elements takes less time than to find its dtype.
+_WORTH_SKIPPING = 1 << 18
 
 
 def _location() -> str | None:
@@ -45,6 +47,23 @@ def _at_full_precision(call: PendingOp) -> Any:
         return call.run()
 
 
+def _hollow_result(call: PendingOp) -> Tensor | None:
+    """Memory in the place of a large float result, with no values. None if the op must run."""
+    op, tensors = call.op, list(each(Tensor, [*call.args, *call.kwargs.values()]))
+    full = max(tensors, key=Tensor.numel, default=None)
+    if full is None or full.numel() < _WORTH_SKIPPING or op.written or not (op.pointwise or op.rule.cast):
+        return None
+    if any(tensor.ndim and tensor.shape != full.shape for tensor in tensors):
+        return None
+
+    def corner(value: Any) -> Any:
+        return value[(slice(1),) * value.ndim] if isinstance(value, Tensor) else value
+
+    first = op.overload(*map(corner, call.args), **{k: corner(v) for k, v in call.kwargs.items()})
+    real = isinstance(first, Tensor) and is_real(first.dtype)
+    return torch.empty_like(full, dtype=first.dtype, device=first.device) if real else None
+
+
 def _on_host(call: PendingOp) -> bool:
     return all(tensor.is_cpu for tensor in each(Tensor, call.args))
 
@@ -64,6 +83,8 @@ class Recorder:
         self._machine, self._numpy = machine, NumpyWatch()
         self._open: list[str] = []
         """The fused ops whose formulas are being recorded, outermost first."""
+        self._hollow = False
+        """Whether nothing will read the values that are being computed: those of a pointwise op's formula."""
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
 
     @contextlib.contextmanager
@@ -92,7 +113,8 @@ class Recorder:
         ran: list[Any] = []
 
         def run() -> Any:
-            ran.append(_at_full_precision(call))
+            hollow = _hollow_result(call) if self._hollow else None
+            ran.append(_at_full_precision(call) if hollow is None else hollow)
             return ran[0]
 
         if self.obstacle is None:
@@ -235,6 +257,7 @@ class Recorder:
         op, name = call.op, call.op.name
         self._open.append(name)
         written, states = op.changes(arguments), fused.states(op, arguments)
+        outer, self._hollow = self._hollow, op.pointwise and (self._hollow or len(self._open) == 1)
         try:
             with call.mode:
                 widened = fused.widened_arguments(op, arguments)
@@ -242,9 +265,11 @@ class Recorder:
                 stated = formula(widened)
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             # No formula for these arguments. If the op refuses them too, the error should be its own.
+            self._hollow = outer
             return self._primitive(op, arguments, run)
         finally:
             self._open.pop()
+            self._hollow = outer
         try:
             result = run()
         except (RuntimeError, ValueError):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ulprit._runtime import terminal
-from ulprit._tape import backend
+from ulprit._tape import backend, row_loops
 from ulprit._tape.cutting import Piece, Tape, TapeCut
-from ulprit._tape.machine import Machine, Policy, fetched
-from ulprit._tape.nodes import Slot, stored_view, wide
+from ulprit._tape.machine import Machine, fetched
+from ulprit._tape.nodes import Node, Slot, stored_view, wide
 from ulprit._tape.tiling import TileAxis, Tiling, UnitLayout
 
 # A shared input of up to so many elements is widened once, and a larger one by each tile that reads it.
@@ -54,12 +54,11 @@ def _extents(tiling: Tiling, device: torch.device) -> list[int]:
 
 
 class _Sweep(NamedTuple):
-    policy: Policy
     layouts: list[UnitLayout]
     tile_done: Callable[[], None]
 
     def run(self, loop: _Loop, stored: dict[Slot, Tensor], targets: list[Tensor]) -> None:
-        machine, cut = Machine(self.policy, stored=stored), loop.cut
+        machine, cut = Machine(Node.call, stored=stored), loop.cut
         if cut is None:
             machine.run(loop.tape.nodes, loop.tape.results)
             for target, ref in zip(targets, loop.tape.results, strict=True):
@@ -87,8 +86,11 @@ class _Sweep(NamedTuple):
             self.run(inner, shared | fed, narrowed)
 
 
-def sweep(tiling: Tiling, policy: Policy, device: torch.device = backend.HOST) -> list[Tensor]:
-    """The tape's results, on the host."""
+def sweep(tiling: Tiling, device: torch.device = backend.HOST) -> list[Tensor]:
+    """The tape's exact results, on the host."""
+    with backend.replaying():
+        if device == backend.HOST and (chained := row_loops.results_of(tiling.tape)) is not None:
+            return chained
     tape, axes, extents = tiling.tape, tiling.axes, _extents(tiling, device)
     results = [backend.empty(ref.shape, wide(ref.dtype)) for ref in tape.results]
     layouts = [UnitLayout(axes, number, ref.shape) for number, ref in enumerate(tape.results)]
@@ -99,6 +101,6 @@ def sweep(tiling: Tiling, policy: Policy, device: torch.device = backend.HOST) -
         terminal.progress("Computing the exact answer", 1, patient=True) as advance,
     ):
         spread = [result.view(layout.shape) for result, layout in zip(results, layouts, strict=True)]
-        tiles = _Sweep(policy, layouts, lambda: advance(share))
+        tiles = _Sweep(layouts, lambda: advance(share))
         tiles.run(_Loop(tape, axes, extents, 0), fetched(tape.nodes), spread)
     return results

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     import torch
 
 _COMPONENTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
-# So many elements keep the mask of a comparison in the cache.
-_COMPARED_AT_ONCE = 1 << 18
 
 
 class Array(NamedTuple):
@@ -172,10 +170,10 @@ def same_bits(a: Any, b: Any) -> bool:
     first, second = as_array(a), as_array(b)
     if first.format != second.format or first.bits.shape != second.bits.shape:
         return False
-    if first.bits.size <= _COMPARED_AT_ONCE or not (
-        first.bits.flags.c_contiguous and second.bits.flags.c_contiguous
+    if (
+        first.bits.dtype == second.bits.dtype
+        and first.bits.flags.c_contiguous
+        and second.bits.flags.c_contiguous
     ):
-        return np.array_equal(first.bits, second.bits)
-    left, right = first.bits.reshape(-1), second.bits.reshape(-1)
-    chunks = (slice(at, at + _COMPARED_AT_ONCE) for at in range(0, len(left), _COMPARED_AT_ONCE))
-    return all((left[chunk] == right[chunk]).all() for chunk in chunks)
+        return bool(_native.core.same_bytes(first.bits, second.bits))
+    return np.array_equal(first.bits, second.bits)

@@ -95,7 +95,9 @@ def _over(storage: torch.UntypedStorage, tensor: Tensor, start: int = 0) -> Tens
 
 
 def _cloned(views: Views) -> dict[int, Any]:
-    storage = next(iter(views.values())).untyped_storage().clone()
+    source = _bytes_under(next(iter(views.values())))
+    memory.copy_bytes(source, copy := torch.empty_like(source))
+    storage = copy.untyped_storage()
     return {id(tensor): _over(storage, tensor) for tensor in views.values()}
 
 

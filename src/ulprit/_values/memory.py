@@ -10,6 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ulprit import _native
+from ulprit._values import arrays
+
 # Scattered views are copied in blocks of the usual page, since the system gives no less.
 _BLOCK = 4096
 # No device promises more of an allocation's address than this, so no kernel can care for more.
@@ -91,6 +94,23 @@ def address_space(size: int) -> Tensor:
     return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), dtype=torch.uint8)
 
 
+def copy_bytes(source: Tensor, target: Tensor) -> None:
+    if source.is_cpu and len(source) > NEGLIGIBLE:
+        _native.core.copy_bytes(arrays.as_array(source).bits, arrays.as_array(target).bits)
+    else:
+        target.copy_(source)
+
+
+def fill(integers: Tensor, value: int) -> None:
+    large = integers.is_cpu and integers.nbytes > NEGLIGIBLE
+    if not (large and integers.is_contiguous() and not (integers.nbytes | integers.data_ptr()) % 8):
+        integers.fill_(value)
+        return
+    bits = arrays.as_array(integers).bits.reshape(-1)
+    word = np.full(8 // bits.itemsize, value, bits.dtype).view(np.uint64)
+    _native.core.fill_words(bits.view(np.uint64), int(word[0]))
+
+
 class Stray(NamedTuple):
     """Bytes that were changed outside every view."""
 
@@ -128,7 +148,7 @@ class Replica:
         self._bands = outer.as_strided((2, GUARD), (size + GUARD, 1), at - GUARD)
         self._pattern: Tensor | None = None
         if near is None:
-            self.bytes.copy_(self._source)
+            copy_bytes(self._source, self.bytes)
             return
         near -= self.start // _BLOCK
         self._blocks = torch.from_numpy(near[(near >= 0) & (near < size // _BLOCK)]).to(source.device)

@@ -1,5 +1,7 @@
 """Ops that compare, clamp, round or pick by rank."""
 
+import functools
+
 from ulprit._aten.rules import Arguments, Kind, Ranking, Rule
 
 
@@ -23,10 +25,21 @@ def _smallest(a: Arguments) -> Ranking:
     return Ranking(a["dim"], largest=False, nan_wins=True)
 
 
+_clamp = functools.partial(
+    Rule,
+    kind=Kind.KINK,
+    loop=lambda a: a["self"].clamp(a.get("min"), a.get("max")),
+    clamps=True,
+    absorbs=True,
+)
+
 RULES = [
-    Rule("relu hardtanh", Kind.KINK),
-    Rule("clamp", Kind.KINK, clamps=True, saturates=True, absorbs=True),
-    Rule("clamp_min clamp_max maximum minimum", Kind.KINK, clamps=True, absorbs=True),
+    Rule("relu", Kind.KINK, loop=lambda a: a["self"].clamp(0)),
+    Rule("hardtanh", Kind.KINK, loop=lambda a: a["self"].clamp(a["min_val"], a["max_val"])),
+    _clamp("clamp", saturates=True),
+    _clamp("clamp_min clamp_max"),
+    _clamp("maximum", loop=lambda a: a["self"].clamp(a["other"])),
+    _clamp("minimum", loop=lambda a: a["self"].clamp(None, a["other"])),
     Rule("fmax fmin", Kind.KINK, absorbs=True),
     Rule("amax", Kind.KINK, maximum=True, found_again=True, absorbs=True),
     Rule(

@@ -34,7 +34,7 @@ RULES = [
     Rule("zero", Kind.MOVE, constant=True, overwrites=True),
     Rule("fill", Kind.MOVE, constant=True, overwrites=True, replaces=True),
     Rule("eye", Kind.MOVE),
-    Rule("clone", Kind.MOVE, duplicates=True, elementwise=True, keeps_tails=True),
+    Rule("clone", Kind.MOVE, loop=lambda a: a["self"], duplicates=True, elementwise=True, keeps_tails=True),
     Rule("cat stack", Kind.MOVE, along_dim=True, keeps_tails=True),
     Rule("index_select", Kind.MOVE, along_dim=True, gathers="self", vector_index=True, keeps_tails=True),
     Rule("gather", Kind.MOVE, along_dim=True, gathers="self", keeps_tails=True),
@@ -55,10 +55,11 @@ RULES = [
     Rule("tril triu", Kind.MOVE, masks_region=True, replaces=True),
     Rule("index_put _index_put_impl", Kind.MOVE, refine=_accumulating, across_batch=True, replaces=True),
     Rule("_unsafe_index_put put", Kind.MOVE, refine=_accumulating),
-    Rule("abs", Kind.MOVE, complex_kind=Kind.LIBRARY),
+    Rule("abs", Kind.MOVE, complex_kind=Kind.LIBRARY, loop=lambda a: a["self"].abs()),
+    Rule("neg", Kind.MOVE, loop=lambda a: -a["self"]),
     Rule("nan_to_num", Kind.MOVE, defaults=_largest_values, absorbs=True),
     Rule(
-        """masked_scatter rot90 repeat diag_embed block_diag neg copysign index_copy index_fill
+        """masked_scatter rot90 repeat diag_embed block_diag copysign index_copy index_fill
         diagonal_scatter as_strided_scatter slice_backward select_backward diagonal_backward complex
         conj_physical _conj_physical""",
         Kind.MOVE,

@@ -109,7 +109,7 @@ def _failing(outcome: Outcome) -> Listed:
     listed = outcome.trial.edits[0]
     assert isinstance(listed, Listed)
     found = outcome.judgement.assessments
-    places = [np.flatnonzero(one.allowance.detail(one.got)[0] > 1) % len(listed.values) for one in found]
+    places = [np.flatnonzero(one.allowance.ratios(one.got) > 1) % len(listed.values) for one in found]
     return Listed(listed.name, listed.values[np.unique(np.concatenate([np.zeros(0, int), *places]))])
 
 

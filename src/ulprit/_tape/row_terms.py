@@ -1,0 +1,125 @@
+"""One result of a tape as a `Term` over its rows, where pointwise ops and reductions of rows make it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ulprit._aten.ops import Kind
+from ulprit._aten.schemas import each
+from ulprit._aten.terms import Term
+from ulprit._tape.nodes import Node, Ref, Slot
+
+
+class Walk(NamedTuple):
+    """How a loop goes through a slot. The last axis is that along a row, and a stride of 0 stays in place."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, shape: Sequence[int], strides: Sequence[int], offset: int) -> "Walk":
+        return cls(tuple(shape), tuple(s * (n > 1) for n, s in zip(shape, strides, strict=True)), offset)
+
+
+class Load(NamedTuple):
+    slot: Slot
+    walk: Walk
+
+
+def _index(ref: Ref, distance: int) -> list[int]:
+    """The index in `ref` of the element that lies so far from its first."""
+    index = [0] * len(ref.shape)
+    for dim in sorted(range(len(index)), key=lambda dim: -ref.stride[dim]):
+        if ref.shape[dim] > 1 and ref.stride[dim]:
+            index[dim], distance = divmod(distance, ref.stride[dim])
+    if distance:
+        raise NotImplementedError
+    return index
+
+
+def _carried(walk: Walk, written: Ref, strides: Sequence[int], offset: int) -> Walk:
+    """The walk that meets the same indices in another view as this one does in `written`."""
+    first, steps = _index(written, walk.offset - written.offset), [_index(written, s) for s in walk.strides]
+    for dim, length in enumerate(written.shape):
+        last = first[dim] + sum((n - 1) * step[dim] for n, step in zip(walk.shape, steps, strict=True))
+        if first[dim] < 0 or last >= length:
+            raise NotImplementedError
+    start, *moves = (sum(i * s for i, s in zip(index, strides, strict=True)) for index in (first, *steps))
+    return Walk(walk.shape, tuple(moves), offset + start)
+
+
+def _broadcast_strides(ref: Ref, rank: int) -> list[int]:
+    return [0] * (rank - len(ref.shape)) + list(Walk.of(ref.shape, ref.stride, 0).strides)
+
+
+class RowTerms:
+    """Its methods raise NotImplementedError for what a loop over rows cannot compute."""
+
+    def __init__(self, nodes: list[Node], most: int) -> None:
+        """It gives up after so many terms."""
+        self._nodes, self._most = nodes, most
+        self._found: dict[tuple[Slot, int | None, Walk], Term] = {}
+
+    def writer(self, slot: Slot, before: int) -> int | None:
+        """The place of the last node that writes the slot."""
+        places = reversed(range(before))
+        return next((at for at in places if any(ref.slot is slot for ref in self._nodes[at].outputs)), None)
+
+    def read(self, ref: Ref, walk: Walk, before: int) -> Term:
+        """The values of a slot along a walk, as the node in the place `before` finds them."""
+        if ref.dtype.is_complex or ref.neg or ref.format.packed or len(self._found) > self._most:
+            raise NotImplementedError
+        at = self.writer(ref.slot, before)
+        key = ref.slot, at, walk
+        if key not in self._found:
+            self._found[key] = self._loaded(ref.slot, walk) if at is None else self._made(at, walk)
+        return self._found[key]
+
+    @staticmethod
+    def _loaded(slot: Slot, walk: Walk) -> Term:
+        if slot.initial is None or len(slot.initial) < slot.size:
+            raise NotImplementedError
+        return Term("load", detail=Load(slot, walk))
+
+    def _made(self, at: int, walk: Walk) -> Term:
+        node = self._nodes[at]
+        out, rule = node.outputs[0], node.rule
+        if len(node.outputs) > 1 or not out.real or out.neg or out.dtype.is_complex:
+            raise NotImplementedError
+
+        def operand(ref: Ref) -> Term:
+            strides = _broadcast_strides(ref, len(out.shape))
+            return self.read(ref, _carried(walk, out, strides, ref.offset), at)
+
+        if node.kind is Kind.CAST:
+            return operand(node.arguments["self"])
+        if node.kind is Kind.SUM or (node.kind is Kind.KINK and rule.maximum):
+            return self._reduced(at, walk)
+        if rule.loop is None or node.kind is Kind.JUMP:
+            raise NotImplementedError
+        given = {name: value for name, value in node.arguments.items() if name != "out"}
+        terms = {name: operand(value) for name, value in given.items() if isinstance(value, Ref)}
+        return Term.of(rule.loop(given | terms))
+
+    def _reduced(self, at: int, walk: Walk) -> Term:
+        node = self._nodes[at]
+        source, dims = node.arguments["self"], list(each(int, node.arguments.get("dim")))
+        if len(dims) != 1 or not source.shape or walk.strides[-1] or not source.shape[dims[0]]:
+            raise NotImplementedError
+        strides, length = _broadcast_strides(source, len(source.shape)), source.shape[dims[0]]
+        step = strides[dims[0]] if node.arguments["keepdim"] else strides.pop(dims[0])
+        rows = _carried(walk, node.outputs[0], strides, source.offset)
+        along = Walk((*rows.shape[:-1], length), (*rows.strides[:-1], step), rows.offset)
+        total = Term("sum" if node.kind is Kind.SUM else "largest", (self.read(source, along, at),), length)
+        return total / length if node.rule.mean else total
+
+    def walks(self, result: Ref) -> list[Walk]:
+        """Ways to go through a result's elements in their order."""
+        own = Walk.of(result.shape, result.stride, result.offset)
+        found = [own, Walk((*own.shape, 1), (*own.strides, 0), own.offset)]
+        if (at := self.writer(result.slot, len(self._nodes))) is not None:
+            made = self._nodes[at].outputs[0]
+            if made.is_row_major and result.is_row_major and math.prod(made.shape) == math.prod(result.shape):
+                found.append(Walk.of(made.shape, made.stride, result.offset))
+        return [walk for walk in found if walk.shape]
