@@ -73,9 +73,10 @@ void parallel_for(Index chunks, Index chunks_per_thread, const Body& body) {
             if (!failed.exchange(true)) failure = std::current_exception();
         }
     };
-    const Index wanted = std::min<Index>(thread_limit, chunks / chunks_per_thread);
-    if (wanted <= 1) work();
-    else if (!HostTeam::run(wanted, work)) in_new_threads(wanted, work);
+    const auto wanted = [&](Index least) { return std::min<Index>(thread_limit, chunks / least); };
+    // The host's threads are awake, so less work repays them.
+    if (const Index many = wanted(std::max<Index>(chunks_per_thread / 4, 1)); many < 2 || !HostTeam::run(many, work))
+        in_new_threads(std::max<Index>(wanted(chunks_per_thread), 1), work);
     if (failure) std::rethrow_exception(failure);
 }
 

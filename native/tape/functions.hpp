@@ -39,7 +39,9 @@ inline void exp(const F64x4* from, F64x4* to, Index count) {
     const auto result = [](F64x4, F64x4 k, F64x4 even, F64x4 odd) {
         // In two steps, so that it overflows and underflows as it should.
         const F64x4 half = nearest_whole(0.5 * k);
-        return (1 + (odd + odd) / (even - odd)) * power_of_two(half) * power_of_two(k - half);
+        // A product that underflows is slow, and masks give many.
+        const F64x4 scale = keep(k > -1076, power_of_two(k - half));
+        return (1 + (odd + odd) / (even - odd)) * power_of_two(half) * scale;
     };
     by_exponential(from, to, count, [](F64x4 x) { return within(x, -746, 710); }, result);
 }

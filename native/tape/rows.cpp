@@ -1,6 +1,7 @@
 // A chain of pointwise ops and reductions of rows, in float64. It goes through each row in blocks that stay in the
 // first-level cache, so only the stored inputs are read from memory, and only the result is written.
 #include <deque>
+#include <utility>
 
 #include "common/decode.hpp"
 #include "common/streams.hpp"
@@ -11,7 +12,7 @@ using namespace ulprit;
 namespace {
 
 // In the order of OPS and ENDINGS in ulprit/_tape/row_loops.py.
-enum class Op { Load, Add, Subtract, Multiply, Divide, Maximum, Minimum, Abs, Sqrt, Exp, Sigmoid, Tanh, Count };
+enum class Op { Load, Recall, Add, Subtract, Multiply, Divide, Maximum, Minimum, Abs, Sqrt, Exp, Sigmoid, Tanh, Keep, Drop, Count };
 enum class Ending { Sum, Maximum, Store, Count };
 
 constexpr Index kBlock = 4 * kVectors;
@@ -27,7 +28,7 @@ struct Register {
 
 struct Instruction {
     Op op;
-    Index to, a, b;  // registers; for a load, `a` is the number of the source
+    Index to, a, b;  // registers; `a` is a source for a load, and an earlier pass whose values are recalled
 };
 
 // Its ending puts the sum or the maximum of `from` in all of register `to`, or stores `from` as the result.
@@ -35,6 +36,7 @@ struct Pass {
     Index length, to, from;
     Ending ending;
     std::vector<Instruction> instructions;
+    Index kept = -1;  // the block of the scratch memory from which its values are kept for a later pass
 };
 
 template <class Each>
@@ -81,6 +83,8 @@ void compute(Op op, Register& to, const Register& a, const Register& b, Index n)
         case Op::Divide: return apply(to, a, b, n, [](F64x4 x, F64x4 y) { return x / y; });
         case Op::Maximum: return apply(to, a, b, n, [](F64x4 x, F64x4 y) { return maximum(x, y); });
         case Op::Minimum: return apply(to, a, b, n, [](F64x4 x, F64x4 y) { return minimum(x, y); });
+        case Op::Keep: return apply(to, a, b, n, [](F64x4 x, F64x4 mask) { return mask != 0 ? x : splat(-0.0); });
+        case Op::Drop: return apply(to, a, b, n, [](F64x4 x, F64x4 mask) { return mask != 0 ? splat(-0.0) : x; });
         case Op::Abs: return apply(to, a, b, n, [](F64x4 x, F64x4) { return abs(x); });
         case Op::Sqrt: return apply(to, a, b, n, [](F64x4 x, F64x4) { return root(x); });
         case Op::Exp: return exp(a.vectors, to.vectors, n);
@@ -103,7 +107,7 @@ struct Loop {
     std::deque<Source> sources;
     std::vector<double> constants;  // in the first registers
     std::vector<Pass> passes;
-    Index registers = 0, rows = 0, longest = 0;
+    Index registers = 0, scratch = 0, rows = 0, longest = 0;
     double* out = nullptr;
 
     Index width() const { return passes.back().length; }
@@ -116,14 +120,14 @@ struct Loop {
             const F64x4 neutral = splat(sums ? 0.0 : -kInfinity);
             F64x4 lanes[4] = {neutral, neutral, neutral, neutral};
             for (Index at = stores ? start : 0, end = stores ? stop : pass.length; at < end; at += kBlock) {
-                const Index count = std::min(kBlock, end - at);
+                const Index count = std::min(kBlock, end - at), vectors = ceil_div(count, 4);
+                const auto kept = [&](const Pass& of) { return file[registers + of.kept + at / kBlock].vectors; };
                 for (const Instruction& one : pass.instructions) {
-                    if (one.op != Op::Load) {
-                        compute(one.op, file[one.to], file[one.a], file[one.b], ceil_div(count, 4));
-                        continue;
-                    }
-                    sources[one.a].read(starts[one.a], at, count, file[one.to]);
+                    if (one.op == Op::Load) sources[one.a].read(starts[one.a], at, count, file[one.to]);
+                    else if (one.op == Op::Recall) std::copy_n(kept(passes[one.a]), vectors, file[one.to].vectors);
+                    else compute(one.op, file[one.to], file[one.a], file[one.b], vectors);
                 }
+                if (pass.kept >= 0) std::copy_n(file[pass.from].vectors, vectors, kept(pass));
                 if (stores) copy(&file[pass.from], out + row * width() + at, 8 * count, 8 * rows * width() >= kStreamsFrom);
                 else if (sums) fold(lanes, file[pass.from], count, 0, [](F64x4 x, F64x4 y) { return x + y; });
                 else fold(lanes, file[pass.from], count, -kInfinity, [](F64x4 x, F64x4 y) { return maximum(x, y); });
@@ -142,7 +146,7 @@ struct Loop {
         const Index piece = reduces ? width() : std::min(kSegment, width()), pieces = ceil_div(width(), piece);
         const Index items = rows * pieces, group = ceil_div(kSegment, reduces ? longest : piece);
         parallel_for(ceil_div(items, group), 1, [&](Index chunk) {
-            std::vector<Register> file(registers);
+            std::vector<Register> file(registers + scratch);
             std::vector<const char*> starts(sources.size());
             for (std::size_t i = 0; i < constants.size(); ++i) file[i].fill(constants[i], kBlock);
             for (Index item = chunk * group; item < std::min(items, (chunk + 1) * group); ++item) {
@@ -185,6 +189,9 @@ struct Loop {
                 require(a >= 0 && a < Index(sources.size()), "there is no such source");
                 const Buffer& bits = sources[a].bits;
                 require(bits.shape(bits.ndim() - 1) >= pass.length, "a source is shorter than its pass");
+            } else if (Op(op) == Op::Recall) {
+                require(a >= 0 && a + 1 < Index(passes.size()) && passes[a].length == pass.length, "there is no such pass");
+                if (passes[a].kept < 0) passes[a].kept = std::exchange(scratch, scratch + ceil_div(pass.length, kBlock));
             } else {
                 checked(a), checked(b);
             }

@@ -12,7 +12,7 @@ from ulprit._budget import parts, sampled
 from ulprit._budget.sampled import SampledOracle
 from ulprit._error_model import scale
 from ulprit._runtime import capacity
-from ulprit._tape import tiling
+from ulprit._tape import record, tiling
 
 
 @pytest.fixture(autouse=True)
@@ -169,3 +169,13 @@ def test_a_check_frees_its_arrays_without_the_cycle_collector(rows):
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
+
+
+@pytest.mark.parametrize("op", [F.silu, F.gelu, lambda x: x.softmax(-1), lambda x: F.layer_norm(x, (1024,))])
+def test_the_formula_of_a_large_op_is_recorded_without_being_computed(op, monkeypatch):
+    (x,), hollow, made = randn((300, 1024)), record._hollow_result, []
+    monkeypatch.setattr(record, "_hollow_result", lambda call: made.append(hollow(call)) or made[-1])
+    budget = sampled_budget(op, (x,))
+    assert any(result is not None for result in made)
+    torch.testing.assert_close(budget._oracle.basis.program.truth, [op(x.double())], rtol=1e-9, atol=1e-13)
+    assert budget.judge(op(x)).outputs[0].reference_verdict == "rounding"

@@ -1,10 +1,14 @@
 """Replays on the tensors' own device give the host's verdicts. Needs a GPU or the stand-in."""
 
+import sys
+
 import pytest
 import torch
+import torch.nn.functional as F
 from zoo import core, production
 
 import ulprit
+from ulprit._budget import resident
 from ulprit._error_model import scale
 from ulprit._tape import backend
 
@@ -51,10 +55,76 @@ def with_one_wrong(x):
     return y
 
 
-def test_a_large_input_is_swept_there(places):
+@pytest.fixture
+def returned(monkeypatch):
+    """The size of each float64 tensor that ulprit copies to the host."""
+    sizes = []
+
+    def noting(method):
+        def copy(tensor, *args, **kwargs):
+            result = method(tensor, *args, **kwargs)
+            ours = sys._getframe(1).f_globals["__name__"].startswith("ulprit")
+            if ours and tensor.is_cuda and result.is_cpu and tensor.dtype == torch.float64:
+                sizes.append(tensor.numel())
+            return result
+
+        return copy
+
+    for name in ("to", "cpu"):
+        monkeypatch.setattr(torch.Tensor, name, noting(getattr(torch.Tensor, name)))
+    return sizes
+
+
+def attention(q, k, v):
+    return ((q.float() @ k.float().mT / 8).softmax(-1) @ v.float()).to(q.dtype)
+
+
+def flash(q, k, v):
+    return F.scaled_dot_product_attention(q[None], k[None], v[None])[0]
+
+
+LARGE = {"norm": (norm, norm, [(1024, 1024)]), "attention": (flash, attention, [(32, 128, 64)] * 3)}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_of_a_large_pass_only_parts_come_back(name, places, returned):
+    kernel, reference, shapes = LARGE[name]
+    torch.manual_seed(0)
+    args = [torch.randn(shape).half().cuda() for shape in shapes]
+    (there,) = judged(kernel, reference, args).outputs
+    assert set(places) == {"cuda"} and 0 < max(returned) <= args[0].numel() / 8
+    (here,) = ulprit.budget(reference, [arg.cpu() for arg in args]).judge(kernel(*args)).outputs
+    assert (there.verdict, there.level, there.worst.index) == ("rounding", here.level, here.worst.index)
+    assert there.worst.allowed == pytest.approx(here.worst.allowed)
+
+
+def test_one_wrong_element_is_found_there(places, monkeypatch):
+    monkeypatch.setattr(resident, "_ON_A_DEVICE", 300_000)
+    (output,) = judged(with_one_wrong, norm, (torch.randn(1024, 1024, device="cuda").half(),)).outputs
+    assert (output.verdict, output.outside, output.worst.index) == ("bug", 1, (701, 33))
+    assert set(places) == {"cuda"} and output.heat_map
+
+
+def test_of_the_noisy_runs_only_sums_come_back(places, returned, monkeypatch):
+    def reference(x):
+        return (x / x.float().abs().mean()).softmax(-1)
+
+    monkeypatch.setattr(scale, "WORTH_A_DEVICE", 0)
+    x = torch.randn(128, 256, device="cuda").half()
+    budget = ulprit.budget(reference, (x,))
+    assert budget.judge(reference(x)).ok and budget._oracle.basis.as_written.final[0].calibrated
+    # The truth, and the sums of three stages with 48 runs.
+    assert set(places) == {"cuda"} and returned.count(x.numel()) == 4
+
+
+def test_the_host_takes_over_the_judging(places, monkeypatch):
+    def judge(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(backend.device_loops, "judge", judge)
     args = (torch.randn(1024, 1024, device="cuda").half(),)
-    assert judged(norm, norm, args).ok and judged(with_one_wrong, norm, args).verdict == "bug"
-    assert places == ["cuda", "cuda"]
+    assert judged(norm, norm, args).ok and places == ["cuda", "cpu"]
+    assert judged(with_one_wrong, norm, args).verdict == "bug"
 
 
 def test_the_host_takes_over_when_memory_runs_out(places, monkeypatch):

@@ -135,3 +135,36 @@ def test_sizes_are_checked(native_core):
     ):
         with pytest.raises(ValueError):
             call()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+def test_a_large_output_is_judged_as_each_element_is(native_core, dtype):
+    """Most blocks of so large an output are cleared by a quicker test."""
+    format, rng, size = formats.get(np.dtype(dtype).name), np.random.default_rng(0), 2**21
+    truth = rng.standard_normal(size) * 2.0 ** rng.integers(-12, 4, size)
+    got, sigma = truth.astype(dtype).view(f"u{format.itemsize}"), np.broadcast_to(0.0, size)
+    rule = format.eps, format.smallest_subnormal, format.max, 0.0, 8.0, 0.5, 2.0**-23, 1 / 12, 16.0, False
+    got[0], truth[0] = np.array(1, dtype).view(got.dtype), 2
+    edges = rng.choice(size, 600, replace=False)
+    # Just inside and just outside, on both sides of a power of two.
+    got[edges] = np.array(1, dtype).view(got.dtype) - rng.integers(0, 2, 600).astype(got.dtype)
+    values = got[edges].view(dtype).astype(float)
+    hair = 1 + rng.choice([-1, 1], 600) * 2.0 ** rng.integers(-24, -8, 600)
+    truth[edges] = values + (format.ulp(values) / 2 + 2.0**-23) * hair
+    truth[edges[:3]] = math.inf, math.nan, 1e300
+    ratios = np.empty(size)
+    for _ in range(2):
+        quick = native_core.judge(got, _native.codec(format), truth, sigma, rule, None, None)
+        assert quick == native_core.judge(got, _native.codec(format), truth, sigma, rule, ratios, None)
+        assert (quick[0], *quick[4:]) == ((ratios > 1).sum(), ratios.max(), ratios.argmax())
+        truth[ratios > 1] = got[ratios > 1].view(dtype)
+
+
+@pytest.mark.parametrize("size", SIZES[3:])
+def test_errors_are_counted_by_their_ulps(native_core, size):
+    truth, edges = spread_out(size) / 8, (0.5, 1, 2, 4, 16, 256)
+    got = (truth * (1 + 2.0 ** np.random.default_rng(0).integers(-14, 0, size))).astype(np.float16)
+    ulps = (np.abs(got - truth) / HALF.ulp(truth))[4:]
+    got[:4], truth[:4] = (math.nan, math.inf, 1, math.inf), (math.nan, math.inf, math.nan, 1)
+    counts = native_core.count_beyond(got.view(np.uint16), _native.codec(HALF), truth, *GRID, edges)
+    assert counts == (*((ulps > edge).sum() for edge in edges), 2)

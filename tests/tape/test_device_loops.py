@@ -1,5 +1,6 @@
 """The loops for a device against the native core's, on the host."""
 
+import itertools
 import math
 
 import numpy as np
@@ -65,3 +66,34 @@ def test_measure_terms(n):
     x = np.random.default_rng(0).standard_normal(n)
     rows = np.stack([x, np.abs(x), np.full(n, 0.3), x * (x > 1), np.resize([1.0, -1.0], n)])
     np.testing.assert_allclose(*both("measure_terms", rows, (5, 4), 2.0**-23, 2.0**-149), rtol=1e-6)
+
+
+SPECIAL = [0, 1e-9, -1e-5, 1, -3.3, 65504, 65519, -65520, 1e5, math.inf, -math.inf, math.nan]
+
+
+def test_accumulate():
+    run, truth = np.array(list(itertools.product(SPECIAL, repeat=2))).T.copy()
+    native, other = np.ones(len(run)), torch.ones(len(run), dtype=torch.float64)
+    _native.core.accumulate(run, truth, native)
+    device_loops.accumulate(torch.from_numpy(run), torch.from_numpy(truth), other)
+    assert np.array_equal(native, other.numpy())
+
+
+@pytest.mark.parametrize("saturates", [False, True])
+def test_judge(saturates):
+    rng, half, size = np.random.default_rng(0), formats.get("float16"), 600_000
+    truth = rng.standard_normal(size) * 2.0 ** rng.integers(-28, 14, size)
+    got, sigma = (truth + half.ulp(truth) * rng.standard_normal((2, size)) - [[0], [1]] * truth) * [
+        [1],
+        [0.1],
+    ]
+    unusual = np.array(list(itertools.product(SPECIAL, SPECIAL, [0, 1e-6, 9, math.inf]))).T
+    got, truth, sigma = (np.append(a, b) for a, b in zip((got, truth, abs(sigma)), unusual, strict=True))
+    rule = half.eps, half.smallest_subnormal, half.max, 1e-7, 8.0, 1.5, 2.0**-23, 1 / 12, 16.0, saturates
+    ratios, tensors = np.empty(len(got)), [torch.from_numpy(array) for array in (got, truth, sigma)]
+    native = _native.core.judge(got, _native.codec(formats.get("float64")), truth, sigma, rule, ratios, None)
+    assert np.array_equal(device_loops.ratios(*tensors, rule)[0].numpy(), ratios)
+    found = device_loops.judge(0, *tensors, rule, len(got))
+    assert found[:2] + found[4:] == native[:2] + native[4:] and found[2:4] == pytest.approx(
+        native[2:4], rel=1e-3
+    )

@@ -49,6 +49,13 @@ class Term:
         raised = self if min is None else self._with("maximum", min)
         return raised if max is None else raised._with("minimum", max)
 
+    def where(self, condition: "Term", other: "Term | float") -> "Term":
+        """Each side gives minus zero in the other's places, which changes no value that it is added to."""
+        return self._with("keep", condition) + Term.of(other)._with("drop", condition)
+
+    def masked_fill(self, mask: "Term", value: "Term | float") -> "Term":
+        return Term.of(value).where(mask, self)
+
     def abs(self) -> "Term":
         return Term("abs", (self,))
 

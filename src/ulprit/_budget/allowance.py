@@ -28,7 +28,7 @@ DEVIATIONS = 6.0
 # Half an ULP for the last rounding, and one for a kernel that rounds once more at that precision.
 _ULPS, _STRICT_ULPS = 1.5, 0.5
 # Keeps one flipped decision from ruling the mean and the root mean square.
-_CLIP = 2 * SIGMAS
+CLIP = 2 * SIGMAS
 # Beyond any finite error of a narrow format, and with a square that float64 can add up.
 _FAR = 1e120
 # A narrow result is computed in float32 first, and so is rounded twice.
@@ -47,6 +47,11 @@ class Measure(NamedTuple):
     worst: float
     """The largest error over its allowance."""
     worst_at: int
+
+    @classmethod
+    def of(cls, outside: int, counted: int, total: float, squares: float, worst: float, at: int) -> "Measure":
+        count = max(counted, 1)
+        return cls(outside, counted, math.sqrt(squares / count), total / count, worst, at)
 
 
 class Limits(NamedTuple):
@@ -83,7 +88,7 @@ class Allowance:
     def discrete(self) -> bool:
         return self.format.packed or not self.format.is_float
 
-    def _rule(self, clip: float) -> tuple[float, ...]:
+    def rule(self, clip: float) -> tuple[float, ...]:
         format, contract = self.format, self.contract
         if self.discrete:
             return (
@@ -129,14 +134,11 @@ class Allowance:
         self, got: Array, clip: float, ratios: Floats | None = None, allowed: Floats | None = None
     ) -> Measure:
         bits, format, _ = self._flat(got)
-        outside, counted, total, squares, worst, worst_at = _native.core.judge(
-            bits, _native.codec(format), self.truth, self.sigma, self._rule(clip), ratios, allowed
-        )
-        count = max(counted, 1)
-        return Measure(outside, counted, math.sqrt(squares / count), total / count, worst, worst_at)
+        codec, rule = _native.codec(format), self.rule(clip)
+        return Measure.of(*_native.core.judge(bits, codec, self.truth, self.sigma, rule, ratios, allowed))
 
     def measure(self, got: Array) -> Measure:
-        return self._judge(got, _CLIP)
+        return self._judge(got, CLIP)
 
     def unclipped(self, got: Array) -> Measure:
         """For people: the figures grow with the error, however large."""
@@ -145,13 +147,13 @@ class Allowance:
     def ratios(self, got: Array) -> Floats:
         """Each element's error over its allowance."""
         ratios = np.empty_like(self.truth)
-        self._judge(got, _CLIP, ratios)
+        self._judge(got, CLIP, ratios)
         return ratios
 
     def detail(self, got: Array) -> tuple[Floats, Floats]:
         """Each element's error over its allowance, and the allowance."""
         ratios, allowed = np.empty_like(self.truth), np.empty_like(self.truth)
-        self._judge(got, _CLIP, ratios, allowed)
+        self._judge(got, CLIP, ratios, allowed)
         return ratios, allowed
 
     def part(self, index: slice | NDArray[Any]) -> "Allowance":

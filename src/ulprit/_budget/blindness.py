@@ -8,7 +8,7 @@ import torch
 from ulprit._aten.rules import is_real
 from ulprit._budget.allowance import Allowance, Floats
 from ulprit._budget.doubts import Doubt, DoubtKind
-from ulprit._budget.estimate import flat
+from ulprit._budget.spread import flat
 from ulprit._error_model.program import Program, exactly
 from ulprit._errors import UnfollowableError
 from ulprit._tape import backend

@@ -12,6 +12,7 @@ from ulprit._budget.expected import Expected
 from ulprit._budget.oracle import Oracle
 from ulprit._budget.resemblance import WorkingBudget
 from ulprit._budget.sampled import SampledOracle
+from ulprit._budget.spread import flat
 from ulprit._budget.stages import AllowanceStages, Measured, Stages
 from ulprit._error_model.choices import Choices
 from ulprit._error_model.program import Program, as_written
@@ -82,7 +83,7 @@ class DerivedBasis:
     def unstable_elements(self, index: int, allowance: Allowance) -> Mask | None:
         if self.own_runs[index].verdict == Verdict.ROUNDING:
             return None
-        honest = as_bits(estimate.flat(self.program.replay(as_written)[index], allowance.format))
+        honest = as_bits(flat(self.program.replay(as_written)[index], allowance.format))
         return None if allowance.admits(allowance.measure(honest)) else allowance.ratios(honest) > 1
 
     def require_visible_work(self) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ulprit._aten.rules import Arguments
 from ulprit._budget.allowance import Floats
 from ulprit._budget.basis import Mask
-from ulprit._budget.estimate import flat
+from ulprit._budget.spread import flat
 from ulprit._error_model.alternatives import Picks, Reach, Steps, alternatives
 from ulprit._error_model.choices import Choices, Key, Made, key, with_choice
 from ulprit._error_model.program import Program

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ulprit._budget import estimate
 from ulprit._budget.allowance import SIGMAS, Floats
 from ulprit._budget.basis import Mask
 from ulprit._budget.fitting import Fitting
+from ulprit._budget.spread import Spreads, flat_tensor
 from ulprit._error_model import choices
 from ulprit._error_model.alternatives import Reach
 from ulprit._error_model.choices import Choices, Key, key, site
@@ -56,11 +56,11 @@ class Decisions:
         if working in self._tolerances:
             return self._tolerances[working]
         simulation = self._held.as_written if working is None else self._held.at_working_precision(working)
-        spreads, squares = estimate.spreads_of(self._held), dict[Key, Tensor]()
+        spreads, squares = Spreads(self._held).each, dict[Key, Tensor]()
         for run in range(0 if simulation.exact or not self._natural.held else _RUNS):
             deviations: dict[Key, Tensor] = {}
             for spread, value in zip(spreads, simulation.noisy(run, deviations=deviations), strict=True):
-                spread.add(estimate.flat(value, spread.format))
+                spread.add(flat_tensor(value, spread.format))
             squares |= {at: one.square() + squares.get(at, 0) for at, one in deviations.items()}
         exact = {
             key(f.node): f.anchors["self"] for f in simulation.survey.facts.values() if "self" in f.anchors

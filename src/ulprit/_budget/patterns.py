@@ -10,8 +10,8 @@ from torch import Tensor
 from ulprit._aten.ops import Kind
 from ulprit._aten.rules import Arguments
 from ulprit._budget.allowance import Allowance, Floats
-from ulprit._budget.estimate import flat
 from ulprit._budget.resemblance import BINS, sampled
+from ulprit._budget.spread import flat
 from ulprit._error_model.program import Program
 from ulprit._error_model.simulation import Simulation
 from ulprit._errors import UnfollowableError

@@ -9,7 +9,7 @@ from torch import Tensor
 from ulprit._aten.ops import Kind
 from ulprit._aten.rules import Arguments
 from ulprit._budget.allowance import Allowance
-from ulprit._budget.estimate import flat
+from ulprit._budget.spread import flat
 from ulprit._error_model.choices import distinct_elements
 from ulprit._error_model.program import Program
 from ulprit._tape import rounding

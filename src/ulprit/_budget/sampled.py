@@ -9,25 +9,30 @@ the whole.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ulprit._budget import doubts, estimate, parts
+from ulprit._budget import doubts, parts
 from ulprit._budget.allowance import Allowance, as_bits
 from ulprit._budget.basis import Basis
 from ulprit._budget.conventions import Conventions
 from ulprit._budget.oracle import Assessment, Oracle
+from ulprit._budget.resident import Given
 from ulprit._budget.screen import LargeOutput, Screen
+from ulprit._budget.spread import flat
 from ulprit._budget.stages import measured
 from ulprit._error_model import scale
 from ulprit._error_model.program import Program
 from ulprit._results.verdict import Level, Verdict
 from ulprit._runtime import terminal
+from ulprit._tape import backend
 from ulprit._tape.tiling import Units
-from ulprit._values import arrays
 from ulprit._values.arrays import Array
 
+_Done = TypeVar("_Done")
 # A tile may miss its budget alone and pass within the sample, by the chance of other noise or at the second
 # level. After so many such tiles, the sample is not like the rest.
 _MOST_JOINED = 4
@@ -62,12 +67,23 @@ class SampledOracle(Oracle):
         assert program.tiling is not None
         self._program, self._tiling, self._derive = program, program.tiling, derive
         self._samples, self._oracles = parts.samples(self._tiling), dict[int, Oracle]()
-        self._outputs = [
-            LargeOutput(self._tiling.axes, i, item, estimate.flat(truth, arrays.describe(item.dtype)[0]))
-            for i, (item, truth) in enumerate(zip(self.numeric, program.truth, strict=True))
-        ]
-        self._owns = [arrays.as_array(r.value) for r in program.results if r.source is not None]
-        self._owns = [own._replace(bits=np.asarray(own.bits, order="C")) for own in self._owns]
+        self._outputs = self._large(program.swept)
+        self._owns = [Given(result.value) for result in program.results if result.source is not None]
+
+    def _large(self, truths: list[Tensor]) -> list[LargeOutput]:
+        pairs = enumerate(zip(self.numeric, truths, strict=True))
+        return [LargeOutput(self._tiling.axes, i, item, truth) for i, (item, truth) in pairs]
+
+    def _attempt(self, work: Callable[[], _Done]) -> _Done:
+        """Where the exact answer is. If that device fails, the host takes over for good."""
+        there = next((one.truth.device for one in self._outputs if not one.truth.is_cpu), backend.HOST)
+
+        def on(device: torch.device) -> _Done:
+            if device != there:
+                self._outputs = self._large(self._program.truth)
+            return work()
+
+        return backend.attempt(there, on)
 
     def _part(self, units: Units) -> Oracle:
         oracle = self._derive(self._program.part(units), self.conventions)
@@ -79,12 +95,12 @@ class SampledOracle(Oracle):
             self._oracles[number] = self._part(self._samples[number])
         return self._oracles[number]
 
-    def _cut(self, gots: list[Array], units: Units) -> list[Array]:
+    def _cut(self, gots: list[Given], units: Units) -> list[Array]:
         return [output.part_of(got, units) for output, got in zip(self._outputs, gots, strict=True)]
 
     @cached_property
     def _own_run(self) -> _PartsVerdict:
-        return self._by_parts(self._owns)
+        return self._attempt(lambda: self._by_parts(self._owns))
 
     @property
     def reference_is_unstable(self) -> bool:
@@ -93,23 +109,31 @@ class SampledOracle(Oracle):
         )
 
     def truth(self, index: int) -> Array:
-        truth, format = self._outputs[index].truth, self._owns[index].format
+        format = self._outputs[index].format
+        truth = flat(self._program.truth[index], format)
         return as_bits(Allowance(format, self.basis.contract, truth, truth, False).nearest(truth))
 
+    @property
+    def _fits(self) -> bool:
+        return scale.shortage(self._program.tape) is None
+
+    def _verdict_on(self, gots: list[Given]) -> _PartsVerdict:
+        rows = zip(gots, self._owns, self._outputs, strict=True)
+        same = all(got.equals(own, output.truth.device) for got, own, output in rows)
+        return self._own_run if same else self._by_parts(gots)
+
     def assess(self, gots: list[Array]) -> list[Assessment]:
-        fits = scale.shortage(self._program.tape) is None
         # It would fail too if a cut had changed what the tape computes.
         if self.reference_is_unstable:
-            if fits:
+            if self._fits:
                 return super().assess(gots)
             self.basis.require_visible_work()
-        same = all(map(arrays.same_bits, gots, self._owns))
-        found, settled = self._own_run if same else self._by_parts(gots)
-        if not settled and fits:
+        given = list(map(Given, gots))
+        found, settled = self._attempt(lambda: self._verdict_on(given))
+        if not settled and self._fits:
             return super().assess(gots)
-        return [
-            replace(one, own_run=own.own_run) for one, own in zip(found, self._own_run.found, strict=True)
-        ]
+        rows = zip(found, gots, self._own_run.found, strict=True)
+        return [replace(one, got=got, own_run=own.own_run) for one, got, own in rows]
 
     def excerpt(self, found: list[Assessment], worst: Assessment) -> tuple[Oracle, list[Assessment]]:
         """A small part that holds the worst element of one of `found`, judged by itself."""
@@ -117,25 +141,21 @@ class SampledOracle(Oracle):
         units = parts.joined(units, layout.units_of(max(worst.measure.worst_at, 0), len(units)))
         gots = {one.index: one.got for one in found}
         oracle, whole = self._part(units), [gots.get(i) or self.truth(i) for i in range(len(self._outputs))]
-        return oracle, oracle.assess(self._cut(whole, units))
+        return oracle, oracle.assess(self._cut(list(map(Given, whole)), units))
 
-    def _by_parts(self, gots: list[Array]) -> _PartsVerdict:
+    def _by_parts(self, gots: list[Given]) -> _PartsVerdict:
         for number, units in enumerate(self._samples):
             outcome = self._from(self._sample(number), units, gots, units is self._samples[-1])
             if outcome.settled:
                 break
         return outcome
 
-    def _screens(self, oracle: Oracle, units: Units, gots: list[Array]) -> list[Screen]:
+    def _screens(self, oracle: Oracle, units: Units, gots: list[Given]) -> list[Screen]:
         found = oracle.assess(self._cut(gots, units))
-        wholes = [
-            None if one.allowance.whole is None else arrays.as_array(truth).bits.reshape(-1)
-            for one, truth in zip(found, self._program.truth, strict=True)
-        ]
-        rows = zip(self._outputs, gots, found, wholes, strict=True)
-        return [Screen(output, got, one, units, whole) for output, got, one, whole in rows]
+        rows = zip(self._outputs, gots, found, strict=True)
+        return [Screen(output, got, one, units) for output, got, one in rows]
 
-    def _from(self, oracle: Oracle, units: Units, gots: list[Array], last: bool) -> _PartsVerdict:
+    def _from(self, oracle: Oracle, units: Units, gots: list[Given], last: bool) -> _PartsVerdict:
         for _ in range(_MOST_JOINED + 1):
             screens = self._screens(oracle, units, gots)
             passing = [screen for screen in screens if screen.found.level is not None]
@@ -153,7 +173,7 @@ class SampledOracle(Oracle):
         found = [screen.assessment() for screen in screens]
         return _PartsVerdict([replace(one, doubt=one.doubt or doubts.UNEVEN) for one in found], False)
 
-    def _culprit(self, screens: list[Screen], sample: Units, gots: list[Array]) -> list[int] | None:
+    def _culprit(self, screens: list[Screen], sample: Units, gots: list[Given]) -> list[int] | None:
         """A unit with an element outside the budget of the level that the sample has reached."""
         if not any(screen.measure.outside for screen in screens):
             return None
@@ -170,7 +190,7 @@ class SampledOracle(Oracle):
                 advance(int(np.count_nonzero(suspicion[np.ix_(*units)])))
         return None
 
-    def _clear(self, screens: list[Screen], units: Units, gots: list[Array]) -> list[int] | None:
+    def _clear(self, screens: list[Screen], units: Units, gots: list[Given]) -> list[int] | None:
         """Tiles that were picked for their errors say nothing by the mean of those: only elements count."""
         oracle, cut = self._part(units), self._cut(gots, units)
         # Where the truth follows the kernel's decisions, only an assessment knows it.

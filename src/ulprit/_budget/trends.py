@@ -10,6 +10,9 @@ from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from ulprit._budget.allowance import Allowance, Floats
 
@@ -25,7 +28,7 @@ _CLOSE = 3.0
 
 
 class _SizeTrend(NamedTuple):
-    sizes: Callable[[], Floats]
+    sizes: Callable[[], Tensor]
     least: float
     usual: float
     greatest: float
@@ -39,63 +42,60 @@ class _SizeTrend(NamedTuple):
         return self.greatest / self.usual if self.usual else math.inf
 
 
-def _sizes(values: Floats) -> Floats:
-    sizes: Floats = np.abs(values)
-    return sizes if np.isfinite(sizes.sum()) else np.nan_to_num(sizes, copy=False, posinf=0)
+def _sizes(values: Tensor) -> Tensor:
+    return values.abs().nan_to_num_(0, 0)
 
 
-def _around(truth: Floats, shape: tuple[int, ...]) -> Floats:
+def _around(truth: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The mean size of each element's neighbours, and less in a column that is small in every row."""
     width = (shape or (1,))[-1]
-    sizes, starts = (
-        _sizes(truth).reshape(-1, width),
-        np.arange(0, width, -(-width // -(-width // _NEIGHBOURS))),
-    )
-    counts = np.diff(starts, append=width)
-
-    def means() -> Floats:
-        return np.repeat(np.add.reduceat(sizes, starts, 1) / counts, counts, 1)
-
-    np.minimum(sizes, _OUTLIER * means(), out=sizes)
-    around = means()
-    columns = np.divide(sizes, around, out=sizes, where=around > 0).mean(0)
-    around *= np.minimum(columns / max(float(np.median(columns)), math.ulp(0)), 1)
-    return around.reshape(-1)
+    group = -(-width // -(-width // _NEIGHBOURS))
+    sizes, counts = _sizes(truth).view(-1, width), truth.new_full((-(-width // group), 1), group)
+    if padding := -width % group:
+        sizes, counts[-1] = F.pad(sizes, (0, padding)), group - padding
+    sizes = sizes.view(len(sizes), -1, group)
+    sizes.clamp_(max=_OUTLIER * sizes.sum(2, True) / counts)
+    around = sizes.sum(2, True) / counts
+    columns = sizes.div_(around.where(around > 0, 1)).mean(0)
+    usual = columns.view(-1)[:width].median().clamp_min(math.ulp(0))
+    return torch.mul(around, (columns / usual).clamp_(max=1), out=sizes).flatten(1)[:, :width].reshape(-1)
 
 
 class Trends:
-    """`take` gives the sample's elements of a flat array like `truth`."""
+    """`take` gives the sample's elements of a flat tensor like `truth`."""
 
     def __init__(
-        self, truth: Floats, shape: tuple[int, ...], sample: Allowance, take: Callable[[Floats], Floats]
+        self, truth: Tensor, shape: tuple[int, ...], sample: Allowance, take: Callable[[Tensor], Floats]
     ) -> None:
         self._truth, self._shape, self._sample, self._take = truth, shape, sample, take
 
-    def _fit(self, sampled: Floats, sizes: Callable[[], Floats]) -> _SizeTrend:
+    def _fit(self, sampled: Floats, sizes: Callable[[], Tensor]) -> _SizeTrend:
         known = (sampled > 0) & np.isfinite(self._sample.sigma)
         ratios = self._sample.sigma[known] / sampled[known] if known.any() else np.zeros(1)
         return _SizeTrend(sizes, *map(float, np.quantile(ratios, (_TAIL, 0.5, 1 - _TAIL), method="lower")))
 
     def _candidates(self) -> list[_SizeTrend]:
         with np.errstate(all="ignore"):
-            own = self._fit(_sizes(self._take(self._truth)), lambda: _sizes(self._truth))
+            own = self._fit(
+                np.nan_to_num(np.abs(self._take(self._truth)), posinf=0), lambda: _sizes(self._truth)
+            )
             if own.overshoot <= _CLOSE:
                 return [own]
             around = _around(self._truth, self._shape)
             return [own, self._fit(self._take(around), lambda: around)]
 
     @property
-    def nothing(self) -> Floats:
-        return np.broadcast_to(np.float64(0), self._truth.shape)
+    def nothing(self) -> Tensor:
+        return self._truth.new_zeros(()).expand(self._truth.shape)
 
     @cached_property
-    def floor(self) -> Floats:
+    def floor(self) -> Tensor:
         """About the least that each standard error can be."""
         trends = [] if self._sample.discrete else self._candidates()
         floors = [trend.sizes() * trend.least for trend in trends if trend.bounds_below]
-        return reduce(np.maximum, floors) if floors else self.nothing
+        return reduce(torch.maximum, floors) if floors else self.nothing
 
-    def estimate(self) -> Floats:
+    def estimate(self) -> Tensor:
         """Enough for an honest error to be within it. For counts and pictures, and for no verdict."""
         trend = min(self._candidates(), key=lambda trend: trend.overshoot)
         return trend.sizes() * (trend.usual if trend.overshoot <= _CLOSE else trend.greatest)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ulprit import formats
 from ulprit._aten.ops import Kind
@@ -15,8 +16,10 @@ from ulprit._budget.allowance import DEVIATIONS, Allowance, Floats, Limits
 from ulprit._budget.basis import Bluntness
 from ulprit._budget.patterns import Patterns
 from ulprit._budget.resemblance import SUSPICIOUS, WorkingBudget, in_units, sampled, whole_error
+from ulprit._budget.spread import Spreads
 from ulprit._error_model.program import Program
 from ulprit._error_model.sums import FLOAT32_ROUNDOFF
+from ulprit._tape import backend
 from ulprit._tape.nodes import Node
 from ulprit._values import arrays
 from ulprit.formats import Format
@@ -172,7 +175,7 @@ class _Evidence:
 
 def stages(program: Program, working: Format, first: list[Allowance]) -> Iterator[list[WorkingBudget]]:
     """`first` are the first level's allowances, for their truths."""
-    simulation, spreads = program.at_working_precision(working), estimate.spreads_of(program)
+    simulation, spreads = program.at_working_precision(working), Spreads(program)
     places, near_top = [sampled(len(a.truth)) for a in first], _near_top(program, working, first)
     with np.errstate(all="ignore"):
         found = Patterns(program, first)
@@ -184,19 +187,20 @@ def stages(program: Program, working: Format, first: list[Allowance]) -> Iterato
             )
         ]
     steps, done = simulation.steps, 0
+
+    def samples(number: int, runs: list[Tensor]) -> list[Floats]:
+        # Each element needs the rare flips, and the statistics need them as rare as they are.
+        if steps:
+            runs = spreads.flat(next(simulation.runs(range(number, number + 1), stretched=False)))
+        return [backend.to_host(run[at]).numpy().copy() for run, at in zip(runs, places, strict=True)]
+
     for goal in _STAGES:
-        for number in range(done, goal):
-            # Each element needs the rare flips, and the statistics need them as rare as they are.
-            stretched = simulation.noisy(number)
-            plain = simulation.noisy(number, stretched=False) if steps else stretched
-            for spread, one, at, value, plain_value in zip(
-                spreads, evidence, places, stretched, plain, strict=True
-            ):
-                spread.add(estimate.flat(value, spread.format))
-                one.runs.append(estimate.flat(plain_value, spread.format)[at].copy())
+        for row in spreads.add(simulation, range(done, goal), samples):
+            for one, sample in zip(evidence, row, strict=True):
+                one.runs.append(sample)
         done = goal
         with np.errstate(all="ignore"):
-            pairs = zip(spreads, evidence, strict=True)
+            pairs = zip(spreads.each, evidence, strict=True)
             stage = [
                 one.budget(spread.allowance(done, pool=goal < _STAGES[-1]), working, steps, near_top)
                 for spread, one in pairs

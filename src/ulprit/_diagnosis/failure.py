@@ -13,10 +13,10 @@ from torch import Tensor
 from ulprit._aten.ops import Kind
 from ulprit._budget.allowance import Floats, as_bits
 from ulprit._budget.derivation import derive, program_of
-from ulprit._budget.estimate import flat
 from ulprit._budget.expected import Expected, pair_outputs
 from ulprit._budget.oracle import Assessment, Oracle
 from ulprit._budget.running import run_kernel
+from ulprit._budget.spread import flat
 from ulprit._calling.invocation import call_kernel
 from ulprit._diagnosis.effort import Effort, work_of_replay
 from ulprit._diagnosis.replays import Compute, Replays

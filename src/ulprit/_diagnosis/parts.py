@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from ulprit._budget.derivation import derive, program_of
-from ulprit._budget.estimate import flat
 from ulprit._budget.oracle import Assessment, Oracle
+from ulprit._budget.spread import flat
 from ulprit._diagnosis.effort import Effort, work_of_replay
 from ulprit._diagnosis.failure import FailedOutput, Indices, Kernel, Surroundings, output_of
 from ulprit._error_model.program import Program

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulprit import _diagnosis, formats
-from ulprit._budget import estimate, findings, judging
+from ulprit._budget import findings, judging, spread
 from ulprit._budget.allowance import SIGMAS, Floats
 from ulprit._budget.derivation import derive
 from ulprit._budget.doubts import Doubt
@@ -81,7 +81,7 @@ class ExactValue:
     def __init__(self, expression: Expression, operands: Operands, program: Program) -> None:
         self._expression, self._operands, self._program = expression, operands, program
         self.truths = [
-            estimate.flat(truth, arrays.describe(value.dtype)[0])
+            spread.flat(truth, arrays.describe(value.dtype)[0])
             for truth, value in zip(program.truth, expression.results, strict=True)
         ]
         made = [value for step in expression.ordered for value in step.outputs] + expression.results

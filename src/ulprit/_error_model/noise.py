@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -210,11 +211,7 @@ class Noise:
             fresh = True
             if ref.format is FLOAT32:
                 return result
-        if (
-            node.last
-            or not node.rounds
-            or (node.kind is Kind.ARITHMETIC and ref.slot in self._survey.swamped)
-        ):
+        if self._stays_wide(node, ref):
             return result
         if ref.slot in self._results and not ref.slot.mutable:
             self.unrounded.append((node, ref, result))
@@ -227,6 +224,35 @@ class Noise:
                 _stretch(result, facts.anchors["self"].double(), self._stretch) if facts.anchors else result
             )
             return rounding.quantize(deciding, ref.format)
-        width = _STOCHASTIC_WIDTH if contract.stochastic_rounding else 1.0
-        low, always = tiny(ref.format, contract), facts.everywhere
+        low, width, always = self._grid(facts, ref)
         return rounding.perturb(result, ref.format, rng, tiny=low, width=width, always=always, in_place=fresh)
+
+    def _stays_wide(self, node: Node, ref: Ref) -> bool:
+        return (
+            node.last
+            or not node.rounds
+            or (node.kind is Kind.ARITHMETIC and ref.slot in self._survey.swamped)
+        )
+
+    def _grid(self, facts: Facts, ref: Ref) -> tuple[float, float, bool]:
+        contract = self._survey.contract
+        width = _STOCHASTIC_WIDTH if contract.stochastic_rounding else 1.0
+        return tiny(ref.format, contract), width, facts.everywhere
+
+    def only_rounds(self, node: Node) -> bool:
+        """Whether it is arithmetic on values that vary, whose only error is its result's rounding."""
+        facts = self._survey.facts[node.index]
+        if node.kind is not Kind.ARITHMETIC or not facts.noisy or facts.fixed or facts.held is not None:
+            return False
+        out, others = node.outputs[0], facts.operands or facts.storing or facts.spreads or facts.anchors
+        inherits = any(ref.slot in self._survey.dirty for ref in node.inputs)
+        return inherits and not (
+            others or self._stays_wide(node, out) or out.slot in self._results or is_quantizer(node)
+        )
+
+    @staticmethod
+    def round_each(runs: Sequence["Noise"], node: Node, results: Tensor) -> None:
+        """For such a node, with one row of `results` for each run."""
+        first, out = runs[0], node.outputs[0]
+        grid = first._grid(first._survey.facts[node.index], out)
+        rounding.perturb_rows(results, out.format, [run._rng for run in runs], *grid)

@@ -119,10 +119,11 @@ class Program:
         self.nodes: list[Node] = []
         self.recorded: list[Node] = []
         """The tape of the reference's own run. It is `nodes`, unless the path depends on the values."""
-        self.truth: list[Tensor] = []
+        self.swept: list[Tensor] = []
+        """The exact results of a tape with a tiling, where they were computed."""
         self.choices = Choices()
         self.tiling: Tiling | None = None
-        """Set for a large tape that can be cut. Of the whole, only `truth` is then computed unasked."""
+        """Set for a large tape that can be cut. Of the whole, only `swept` is then computed unasked."""
         if self.obstacle is None:
             try:
                 self._follow(prune(self._first.recorder.nodes, self._first.refs))
@@ -143,10 +144,20 @@ class Program:
         if self.tiling is not None:
             scale.require_room(self.tape, swept=True)
             device = scale.device_for(self.tape, self._first.device, swept=True)
-            self.truth = backend.attempt(device, partial(sweep, self.tiling))
+            self.swept = backend.attempt(device, partial(sweep, self.tiling))
             return
         self.nodes, self.truth = self.as_written.nodes, self.as_written.truth
         self._refuse_ambiguity()
+
+    @cached_property
+    def truth(self) -> list[Tensor]:
+        """The exact results, on the host."""
+        if self.tiling is None:
+            return []
+        try:
+            return list(map(backend.to_host, self.swept))
+        except RuntimeError:
+            return sweep(self.tiling)
 
     @property
     def tape(self) -> Tape:
@@ -172,7 +183,7 @@ class Program:
         inputs = {ref.slot: ref for node in tape.nodes for ref in node.inputs if ref.slot.initial is not None}
         part.arguments = {f"input {i}": ref for i, ref in enumerate(inputs.values())}
         part._first = dataclasses.replace(self._first, results=part.results)
-        part._whole = self
+        part._whole, part.swept = self, []
         vars(part).pop("as_written", None)
         part._follow(tape.nodes, whole=True)
         return part

@@ -103,8 +103,8 @@ def device_for(tape: Tape, own: torch.device, swept: bool = False) -> torch.devi
     deciding = not swept and (_decides(tape) or any(map(choices.is_quantizer, tape.nodes)))
     if deciding or any(map(_makes_integers, tape.nodes)):
         return backend.HOST
-    held = min(work, sweeping.ON_A_DEVICE) if swept else _busiest(tape)
-    return backend.offered(own, 8 * _ON_A_DEVICE * held)
+    held = _ON_A_DEVICE * (min(work, sweeping.ON_A_DEVICE) if swept else _busiest(tape))
+    return backend.offered(own, 8 * (held + _OF_A_RESULT * _results(tape)))
 
 
 def require_room(tape: Tape, swept: bool = False) -> None:

@@ -1,20 +1,24 @@
 """A tape under one error model: its exact run, and as many noisy runs as are asked for."""
 
-from collections.abc import Callable
-from typing import Protocol
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from ulprit._aten.ops import Kind
 from ulprit._aten.rules import Arguments
+from ulprit._error_model import lockstep
 from ulprit._error_model.choices import Key, is_quantizer
+from ulprit._error_model.lockstep import Lockstep
 from ulprit._error_model.noise import Noise
 from ulprit._error_model.survey import Survey, decides_path
 from ulprit._tape import backend
 from ulprit._tape.machine import Machine, Policy, ShapeChangedError, fetched
 from ulprit._tape.nodes import Node, Ref, Slot
 
+_Done = TypeVar("_Done")
 Unrounded = list[tuple[Node, Ref, Tensor]]
 
 
@@ -40,7 +44,7 @@ class Simulation:
     ) -> None:
         """`rerun` runs the reference itself beside a policy, and gives its tape and its results.
 
-        The exact and the noisy runs are made on `device` if they can be. All results are on the host.
+        The exact and the noisy runs are made on `device` if they can be. `truth` is on the host.
         """
         self.nodes, self._source, self._rerun = nodes, source, rerun
         self._new_survey, self._seed = new_survey, seed
@@ -79,7 +83,7 @@ class Simulation:
         for node, ref, value in unrounded:
             del machine.memory[ref.slot]
             machine.store(node, ref, value)
-        return list(map(backend.to_host, self._source.read(machine)))
+        return self._source.read(machine)
 
     def replay(self, policy: Policy, changed: dict[Slot, Tensor] | None = None) -> list[Tensor]:
         """The results under another policy, with the same choices."""
@@ -123,7 +127,7 @@ class Simulation:
                     keep(node.inputs)
 
         machine.run(self.nodes, self._source.refs, keep_what_runs_share)
-        truth = self._results(machine, unrounded)
+        truth = list(map(backend.to_host, self._results(machine, unrounded)))
         keep(self._source.refs)
         return truth
 
@@ -167,27 +171,55 @@ class Simulation:
                 flips |= choices.settles(node) or (node.kind is Kind.JUMP and bool(node.rule.staircase))
         return False
 
+    def attempt(self, work: Callable[[torch.device], _Done]) -> _Done:
+        """For work on `runs`. It is told where they are made, and starts again if that has to be the host."""
+
+        def on(device: torch.device) -> _Done:
+            if device != self.device:
+                self._start(device)
+            return work(device)
+
+        return backend.attempt(self.device, on)
+
+    def _together(
+        self, numbers: Sequence[int], stretched: bool, deviations: dict[Key, Tensor] | None = None
+    ) -> list[list[Tensor]]:
+        seeds, refs = [f"{self._seed} {number}" for number in numbers], self._source.refs
+        if self.live:
+            noises = [
+                Noise(self.survey, s, set(), self._new_survey(None), stretched, deviations) for s in seeds
+            ]
+            return [self._rerun(noise)[1] for noise in noises]
+        results = {ref.slot for ref in refs}
+        noises = [Noise(self.survey, seed, results, None, stretched, deviations) for seed in seeds]
+        machines = [
+            Machine(noise, self._known, self.survey.needs_arguments, self._stored) for noise in noises
+        ]
+        with backend.replaying(self.device):
+            if len(machines) == 1:
+                machines[0].run(self._varying, refs)
+            else:
+                varying = {ref.slot for node in self._varying for ref in node.outputs}
+                Lockstep(noises, machines, varying).run(self._varying, refs)
+            return [self._results(m, noise.unrounded) for m, noise in zip(machines, noises, strict=True)]
+
+    def runs(self, numbers: range, stretched: bool = True) -> Iterator[list[Tensor]]:
+        """The results of noisy runs before their last rounding, where they are made. See `attempt`.
+
+        The same number gives the same results. Unless `stretched`, decisions flip only as often as an honest
+        kernel's do.
+        """
+        if self.exact:
+            yield from itertools.repeat(self.truth, len(numbers))
+            return
+        count = 1 if self.live or self.device != backend.HOST else lockstep.runs_at_once(self._varying)
+        for start in range(0, len(numbers), count):
+            yield from self._together(numbers[start : start + count], stretched)
+
     def noisy(
         self, run: int, stretched: bool = True, deviations: dict[Key, Tensor] | None = None
     ) -> list[Tensor]:
-        """The results of one noisy run, before their last rounding. The same `run` gives the same results.
-
-        Unless `stretched`, decisions flip only as often as an honest kernel's do. `deviations` is
-        filled with how far the values are off that each held decision is made on.
-        """
-        seed, refs = f"{self._seed} {run}", self._source.refs
-        if self.live:
-            return self._rerun(
-                Noise(self.survey, seed, set(), self._new_survey(None), stretched, deviations)
-            )[1]
-
-        def on(device: torch.device) -> list[Tensor]:
-            if device != self.device:
-                self._start(device)
-            noise = Noise(self.survey, seed, {ref.slot for ref in refs}, None, stretched, deviations)
-            machine = Machine(noise, self._known, self.survey.needs_arguments, self._stored)
-            with backend.replaying(device):
-                machine.run(self._varying, refs)
-                return self._results(machine, noise.unrounded)
-
-        return backend.attempt(self.device, on)
+        """One run, on the host. `deviations` is filled with how far off each held decision's values are."""
+        return self.attempt(
+            lambda _: list(map(backend.to_host, self._together([run], stretched, deviations)[0]))
+        )

@@ -74,6 +74,17 @@ def fetched(nodes: list[Node]) -> dict[Slot, Tensor]:
     return {slot: backend.fetch(slot.initial) for slot in slots if slot.initial is not None}
 
 
+def with_last_uses(nodes: list[Node], results: Iterable[Ref]) -> Iterable[tuple[Node, list[Slot]]]:
+    """Each node, with the slots that nothing needs after it."""
+    last_use = {ref.slot: node for node in nodes for ref in (*node.inputs, *node.outputs)}
+    for ref in results:
+        last_use.pop(ref.slot, None)
+    ended: dict[Node, list[Slot]] = {node: [] for node in nodes}
+    for slot, node in last_use.items():
+        ended[node].append(slot)
+    return ended.items()
+
+
 class Machine:
     def __init__(
         self,
@@ -175,14 +186,13 @@ class Machine:
         self, nodes: list[Node], results: Iterable[Ref], after: Callable[[Node], None] | None = None
     ) -> None:
         """Free each slot after its last use, unless a result lies in it."""
-        last_use = {ref.slot: node for node in nodes for ref in (*node.inputs, *node.outputs)}
-        for ref in results:
-            last_use.pop(ref.slot, None)
-        for node in nodes:
+        for node, ended in with_last_uses(nodes, results):
             self.step(node)
             if after is not None:
                 after(node)
-            for ref in (*node.inputs, *node.outputs):
-                if last_use.get(ref.slot) is node:
-                    self.memory.pop(ref.slot, None)
-                    self._made.pop(ref.slot, None)
+            for slot in ended:
+                self.free(slot)
+
+    def free(self, slot: Slot) -> None:
+        self.memory.pop(slot, None)
+        self._made.pop(slot, None)

@@ -81,7 +81,7 @@ class Ref:
     def real(self) -> bool:
         return is_real(self.dtype)
 
-    @property
+    @functools.cached_property
     def is_row_major(self) -> bool:
         return all(
             n == 1 or a == b for n, a, b in zip(self.shape, self.stride, row_major(self.shape), strict=True)

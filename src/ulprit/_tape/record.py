@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,7 +54,7 @@ def _hollow_result(call: PendingOp) -> Tensor | None:
     full = max(tensors, key=Tensor.numel, default=None)
     if full is None or full.numel() < _WORTH_SKIPPING or op.written or not (op.pointwise or op.rule.cast):
         return None
-    if any(tensor.ndim and tensor.shape != full.shape for tensor in tensors):
+    if np.broadcast_shapes(*(tensor.shape for tensor in tensors)) != full.shape:
         return None
 
     def corner(value: Any) -> Any:
@@ -84,7 +85,7 @@ class Recorder:
         self._open: list[str] = []
         """The fused ops whose formulas are being recorded, outermost first."""
         self._hollow = False
-        """Whether nothing will read the values that are being computed: those of a pointwise op's formula."""
+        """Whether a formula is being recorded that decides nothing by its values, so nothing needs them."""
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
 
     @contextlib.contextmanager
@@ -257,7 +258,8 @@ class Recorder:
         op, name = call.op, call.op.name
         self._open.append(name)
         written, states = op.changes(arguments), fused.states(op, arguments)
-        outer, self._hollow = self._hollow, op.pointwise and (self._hollow or len(self._open) == 1)
+        outer, unread = self._hollow, op.pointwise or op.rule.softmax or op.rule.layer_norm
+        self._hollow = unread and (outer or len(self._open) == 1)
         try:
             with call.mode:
                 widened = fused.widened_arguments(op, arguments)

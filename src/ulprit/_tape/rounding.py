@@ -2,12 +2,13 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ulprit import _native
 from ulprit._tape import backend
 from ulprit.formats import Format
 
@@ -38,6 +39,14 @@ def representable(x: Tensor, format: Format, tiny: float) -> bool:
     return backend.representable(_dense(x), format.eps, format.smallest_subnormal, tiny)
 
 
+def _random_grid(
+    format: Format, rng: random.Random, tiny: float, width: float, always: bool
+) -> tuple[float, ...]:
+    width *= rng.uniform(1 - _STRETCH, 1 + _STRETCH)
+    frequency = (1 if rng.random() < 0.5 else 2.0 ** (_FINEST - format.precision)) / width
+    return format.eps, format.smallest_subnormal, tiny, always, width, frequency, rng.random()
+
+
 def perturb(
     x: Tensor,
     format: Format,
@@ -54,10 +63,15 @@ def perturb(
     Near values round alike in half of the calls, as they mostly do in a kernel. In the other half they
     round apart, as they do on either side of a tie: too rare an event for a few runs to meet by chance.
     """
-    width *= rng.uniform(1 - _STRETCH, 1 + _STRETCH)
-    frequency = (1 if rng.random() < 0.5 else 2.0 ** (_FINEST - format.precision)) / width
-    grid = format.eps, format.smallest_subnormal
-    return _apply(backend.perturb, x, in_place, *grid, tiny, always, width, frequency, rng.random(), offset)
+    return _apply(backend.perturb, x, in_place, *_random_grid(format, rng, tiny, width, always), offset)
+
+
+def perturb_rows(
+    x: Tensor, format: Format, rngs: Sequence[random.Random], tiny: float, width: float, always: bool
+) -> None:
+    """The same in place, for each row of a contiguous tensor on the host with a generator of its own."""
+    for row, rng in zip(x.numpy().reshape(len(rngs), -1), rngs, strict=True):
+        _native.core.perturb(row, row, *_random_grid(format, rng, tiny, width, always), 0.0)
 
 
 def scatter(x: Tensor, sigma: Tensor, rng: random.Random, shared: float, in_place: bool = False) -> Tensor:

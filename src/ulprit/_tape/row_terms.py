@@ -22,11 +22,6 @@ class Walk(NamedTuple):
         return cls(tuple(shape), tuple(s * (n > 1) for n, s in zip(shape, strides, strict=True)), offset)
 
 
-class Load(NamedTuple):
-    slot: Slot
-    walk: Walk
-
-
 def _index(ref: Ref, distance: int) -> list[int]:
     """The index in `ref` of the element that lies so far from its first."""
     index = [0] * len(ref.shape)
@@ -56,9 +51,9 @@ def _broadcast_strides(ref: Ref, rank: int) -> list[int]:
 class RowTerms:
     """Its methods raise NotImplementedError for what a loop over rows cannot compute."""
 
-    def __init__(self, nodes: list[Node], most: int) -> None:
-        """It gives up after so many terms."""
-        self._nodes, self._most = nodes, most
+    def __init__(self, nodes: list[Node], most: int, between: bool = False) -> None:
+        """It gives up after so many terms. `between` other ops, it loads what those have made."""
+        self._nodes, self._most, self._between = nodes, most, between
         self._found: dict[tuple[Slot, int | None, Walk], Term] = {}
 
     def writer(self, slot: Slot, before: int) -> int | None:
@@ -73,14 +68,20 @@ class RowTerms:
         at = self.writer(ref.slot, before)
         key = ref.slot, at, walk
         if key not in self._found:
-            self._found[key] = self._loaded(ref.slot, walk) if at is None else self._made(at, walk)
+            self._found[key] = self._term(ref, walk, at)
         return self._found[key]
 
-    @staticmethod
-    def _loaded(slot: Slot, walk: Walk) -> Term:
-        if slot.initial is None or len(slot.initial) < slot.size:
+    def _term(self, ref: Ref, walk: Walk, at: int | None) -> Term:
+        slot = ref.slot
+        if at is not None:
+            try:
+                return self._made(at, walk)
+            except NotImplementedError:
+                if not self._between:
+                    raise
+        if slot.mutable if self._between else slot.initial is None or len(slot.initial) < slot.size:
             raise NotImplementedError
-        return Term("load", detail=Load(slot, walk))
+        return Term("load", detail=Ref(slot, ref.dtype, *walk))
 
     def _made(self, at: int, walk: Walk) -> Term:
         node = self._nodes[at]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from ulprit._runtime import terminal
 from ulprit._tape import backend, row_loops
 from ulprit._tape.cutting import Piece, Tape, TapeCut
-from ulprit._tape.machine import Machine, fetched
+from ulprit._tape.machine import Machine, Policy, fetched
 from ulprit._tape.nodes import Node, Slot, stored_view, wide
 from ulprit._tape.tiling import TileAxis, Tiling, UnitLayout
 
@@ -40,6 +41,13 @@ class _Loop:
                 piece = self.cut.piece(size)
                 self.inner[size] = piece, _Loop(piece.tape, axes, extents, level + 1)
 
+    @cached_property
+    def chained(self) -> tuple[Tape, Policy]:
+        """For one that has no further cut."""
+        if backend.device() != backend.HOST:
+            return self.tape, Node.call
+        return (policy := row_loops.Chained(self.tape)).tape, policy
+
 
 def _extents(tiling: Tiling, device: torch.device) -> list[int]:
     extents, whole = tiling.counts, tiling.work(tiling.counts)
@@ -58,9 +66,11 @@ class _Sweep(NamedTuple):
     tile_done: Callable[[], None]
 
     def run(self, loop: _Loop, stored: dict[Slot, Tensor], targets: list[Tensor]) -> None:
-        machine, cut = Machine(Node.call, stored=stored), loop.cut
+        cut = loop.cut
+        tape, policy = loop.chained if cut is None else (loop.tape, Node.call)
+        machine = Machine(policy, stored=stored)
         if cut is None:
-            machine.run(loop.tape.nodes, loop.tape.results)
+            machine.run(tape.nodes, tape.results)
             for target, ref in zip(targets, loop.tape.results, strict=True):
                 target.copy_(machine.read(ref).reshape(target.shape))
             self.tile_done()
@@ -87,12 +97,11 @@ class _Sweep(NamedTuple):
 
 
 def sweep(tiling: Tiling, device: torch.device = backend.HOST) -> list[Tensor]:
-    """The tape's exact results, on the host."""
+    """The tape's exact results, on that device."""
     with backend.replaying():
         if device == backend.HOST and (chained := row_loops.results_of(tiling.tape)) is not None:
             return chained
     tape, axes, extents = tiling.tape, tiling.axes, _extents(tiling, device)
-    results = [backend.empty(ref.shape, wide(ref.dtype)) for ref in tape.results]
     layouts = [UnitLayout(axes, number, ref.shape) for number, ref in enumerate(tape.results)]
     share = 1 / math.prod(-(-axis.count // n) for axis, n in zip(axes, extents, strict=True))
 
@@ -100,6 +109,7 @@ def sweep(tiling: Tiling, device: torch.device = backend.HOST) -> list[Tensor]:
         backend.replaying(device),
         terminal.progress("Computing the exact answer", 1, patient=True) as advance,
     ):
+        results = [backend.empty(ref.shape, wide(ref.dtype)) for ref in tape.results]
         spread = [result.view(layout.shape) for result, layout in zip(results, layouts, strict=True)]
         tiles = _Sweep(layouts, lambda: advance(share))
         tiles.run(_Loop(tape, axes, extents, 0), fetched(tape.nodes), spread)

@@ -46,7 +46,7 @@ def weights(tape: Tape) -> dict[Slot, float]:
     return {slot: size * wide(slot.dtype).itemsize / 8 for slot, size in sizes.items()}
 
 
-def _needed(nodes: list[Node], results: list[Ref]) -> Tape:
+def needed(nodes: list[Node], results: list[Ref]) -> Tape:
     slots, kept = {ref.slot for ref in results}, []
     for node in reversed(nodes):
         if any(ref.slot in slots for ref in node.outputs):
@@ -59,7 +59,7 @@ class Tiling:
     """`axes` is empty for a tape that cannot be cut. Values that the tape hands to Python are left out."""
 
     def __init__(self, tape: Tape) -> None:
-        self.tape = _needed(list(map(without_shape_arguments, tape.nodes)), tape.results)
+        self.tape = needed(list(map(without_shape_arguments, tape.nodes)), tape.results)
         self._weights = weights(self.tape)
         self.axes: list[TileAxis] = []
         self._divided: list[set[Slot]] = []
@@ -100,7 +100,7 @@ class Tiling:
             if number == self._lead:
                 places.append(lead)
                 continue
-            pair = _needed(self.tape.nodes, [self.tape.results[self._lead], ref])
+            pair = needed(self.tape.nodes, [self.tape.results[self._lead], ref])
             options = [
                 UnitPlace(dim, rounds)
                 for dim in self._free_dims(number)
@@ -214,10 +214,14 @@ class UnitLayout:
         whole = [own[dim][i] if dim in own else i for dim, i in enumerate(index)]
         return int(np.ravel_multi_index(whole, self.shape)) if whole else 0
 
-    def put(self, array: NDArray[Any], units: Units, values: NDArray[Any]) -> None:
+    def put(self, tensor: Tensor, units: Units, values: Tensor) -> None:
         lengths = {dim: len(units[i]) for i, dim in self.dims.items()}
         shape = [lengths.get(dim, n) for dim, n in enumerate(self.shape)]
-        array.reshape(self.shape)[self._index(units)] = values.reshape(shape)
+        index = (
+            torch.from_numpy(i).to(tensor.device) if isinstance(i, np.ndarray) else i
+            for i in self._index(units)
+        )
+        tensor.view(self.shape)[tuple(index)] = values.to(tensor.device).reshape(shape)
 
     def units_of(self, flat: Any, count: int) -> list[Any]:
         """For each of the `count` axes, the units of these elements: the first, where all hold them."""
