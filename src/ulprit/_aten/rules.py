@@ -5,6 +5,7 @@ into its formula, or into PyTorch's own decomposition (see `fused`), or else is 
 """
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
@@ -263,6 +264,7 @@ def widened(value: Any) -> Any:
     return value.to(target) if isinstance(value, torch.Tensor) else target
 
 
+@functools.cache
 def is_real(dtype: torch.dtype) -> bool:
     """Whether values of this dtype get a float64 shadow. Packed fp4 has no arithmetic, so it stays bytes."""
     return dtype.is_complex or (dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2)

@@ -25,7 +25,10 @@ def each(kind: type | tuple[type, ...], value: Any) -> Iterator[Any]:
         yield value
     elif isinstance(value, (list, tuple)):
         for item in value:
-            yield from each(kind, item)
+            if isinstance(item, kind):
+                yield item
+            elif isinstance(item, (list, tuple)):
+                yield from each(kind, item)
 
 
 @functools.cache
@@ -89,6 +92,8 @@ class Schema(NamedTuple):
         return named
 
     def changes(self, arguments: Arguments) -> tuple[str, ...]:
+        if not (self.written or self.rule.changes):
+            return ()
         misstated = self.rule.changes(arguments) if self.rule.changes else {}
         names = [*(n for n in misstated if misstated[n]), *(n for n in self.written if n not in misstated)]
         return tuple(name for name in names if arguments.get(name) is not None)

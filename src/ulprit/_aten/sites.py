@@ -31,6 +31,7 @@ _EXAMPLES = _folders("safe", "_cli")
 _CALLS_MODULE = Module._call_impl.__code__
 # A graph with more nodes than this loses the forward lines of its oldest ones. The ring takes 1 MB.
 _REMEMBERED = 1 << 17
+_base_name = functools.cache(os.path.basename)
 
 
 class SourceLine(NamedTuple):
@@ -38,7 +39,7 @@ class SourceLine(NamedTuple):
     number: int
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.number}"
+        return f"{_base_name(self.file)}:{self.number}"
 
 
 class CallSite(NamedTuple):
@@ -89,14 +90,16 @@ def program_lines() -> Iterator[SourceLine]:
             yield SourceLine(frame.f_code.co_filename, frame.f_lineno)
 
 
+@functools.cache
+def _ends_the_search(file: str) -> bool:
+    return _is_program(file) or (file.startswith(_PACKAGE) and not file.startswith(_WATCHERS))
+
+
 def reference_line() -> SourceLine | None:
     """The innermost line of a function that ulprit has called. A bare PyTorch function has none."""
     for frame in _frames():
-        file = frame.f_code.co_filename
-        if _is_program(file):
-            return SourceLine(file, frame.f_lineno)
-        if file.startswith(_PACKAGE) and not file.startswith(_WATCHERS):
-            break
+        if _ends_the_search(file := frame.f_code.co_filename):
+            return SourceLine(file, frame.f_lineno) if _is_program(file) else None
     return None
 
 

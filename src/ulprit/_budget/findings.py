@@ -25,11 +25,10 @@ def _worst(expected: Expected, allowance: Allowance, got: Array, at: int) -> Ele
         value = got.values().reshape(-1)[at : at + 1]
     else:
         value = Array(got.bits.reshape(-1)[at : at + 1], got.format).values()
-    allowed = allowance.part(slice(at, at + 1)).detail(as_bits(allowance.truth[at : at + 1]))[1]
+    own = allowance.part(slice(at, at + 1))
+    allowed = own.detail(as_bits(own.truth))[1]
     index = tuple(map(int, np.unravel_index(at, expected.flat_shape)))
-    return Element(
-        index=index, got=float(value[0]), exact=float(allowance.truth[at]), allowed=float(allowed[0])
-    )
+    return Element(index=index, got=float(value[0]), exact=float(own.truth[0]), allowed=float(allowed[0]))
 
 
 def heat_map(ratios: Floats, shape: tuple[int, ...]) -> tuple[tuple[float, ...], ...]:

@@ -84,6 +84,8 @@ class Additions:
 
     def _product_terms(self, node: Node) -> dict[str, int]:
         """For each of two tensor operands that is a matrix product: its number of terms."""
+        if not (self._terms or node.kind is Kind.MATMUL):
+            return {}
         operands = {name: node.arguments.get(name) for name in ("self", "other") if len(node.inputs) == 2}
         found = {
             k: self._terms[v.slot]

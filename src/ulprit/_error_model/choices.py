@@ -65,13 +65,13 @@ class Choices:
         return self.settles(node) and (key(node) in self.wide or site(node) in self.wide)
 
     def holds(self, node: Node) -> bool:
-        return key(node) in self.held and bool(node.outputs) and not self.leaves_out(node)
+        return bool(self.held) and key(node) in self.held and bool(node.outputs) and not self.leaves_out(node)
 
     def apply(self, node: Node, arguments: Arguments, results: list[Tensor]) -> list[Tensor]:
         """A choice applies only where the results are the natural ones: other values decide anew."""
         if self.settles(node) and not self.leaves_out(node):
             results = [rounding.quantize(results[0], node.outputs[0].format)]
-        made = self.made.get(key(node))
+        made = self.made.get(key(node)) if self.made else None
         if made is None or not results or made.natural.shape != results[-1].shape:
             return results
         same = results[-1] == made.natural

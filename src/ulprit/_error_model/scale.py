@@ -51,10 +51,16 @@ def _decides(tape: Tape) -> bool:
     return bool(choices.selections(*tape) or choices.scales(tape.nodes) or choices.inner_quantizers(*tape))
 
 
+def _most_work(tape: Tape) -> int:
+    """A bound that is quick to find."""
+    slots = {ref.slot for node in tape.nodes for ref in node.inputs + node.outputs}
+    return sum(slot.size for slot in slots.union(ref.slot for ref in tape.results))
+
+
 def tiling_of(tape: Tape) -> Tiling | None:
     """None for a tape that is best replayed whole, or cannot be cut."""
-    work = sum(weights(tape).values())
-    if not tape.results or work <= max(LARGE, _FOR_EACH_NODE * len(tape.nodes)):
+    least = max(LARGE, _FOR_EACH_NODE * len(tape.nodes))
+    if not tape.results or _most_work(tape) <= least or (work := sum(weights(tape).values())) <= least:
         return None
     if work <= _LARGE_IF_DECIDING and _decides(tape):
         return None
@@ -83,7 +89,7 @@ def _results(tape: Tape) -> int:
 
 def shortage(tape: Tape) -> str | None:
     """What is lacking to derive a budget from the whole tape at once."""
-    if not capacity.shortage(8 * (_OF_THE_TAPE + _OF_A_RESULT) * sum(weights(tape).values())):
+    if not capacity.shortage(8 * (_OF_THE_TAPE + _OF_A_RESULT) * _most_work(tape)):
         return None
     return capacity.shortage(8 * (_OF_THE_TAPE * _busiest(tape) + _OF_A_RESULT * _results(tape)))
 

@@ -50,6 +50,11 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+@functools.lru_cache(256)
+def _is_row_major(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(shape, stride, row_major(shape), strict=True))
+
+
 @dataclass(eq=False)
 class Slot:
     """One storage, as elements of one dtype."""
@@ -61,9 +66,9 @@ class Slot:
     mutable: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Ref:
-    """A tensor, as a view of a slot."""
+    """A tensor, as a view of a slot. It is never changed, but a frozen class is slow to make."""
 
     slot: Slot
     dtype: torch.dtype
@@ -73,21 +78,19 @@ class Ref:
     conj: bool = False
     neg: bool = False
 
-    @functools.cached_property
+    @property
     def format(self) -> Format:
         return arrays.describe(self.dtype)[0]
 
-    @functools.cached_property
+    @property
     def real(self) -> bool:
         return is_real(self.dtype)
 
-    @functools.cached_property
+    @property
     def is_row_major(self) -> bool:
-        return all(
-            n == 1 or a == b for n, a, b in zip(self.shape, self.stride, row_major(self.shape), strict=True)
-        )
+        return _is_row_major(self.shape, self.stride)
 
-    @functools.cached_property
+    @property
     def layout(self) -> tuple[Any, ...]:
         """Equal for two views of one slot that are the same tensor."""
         return self.shape, self.stride, self.offset, self.dtype, self.conj, self.neg

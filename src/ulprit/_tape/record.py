@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ulprit._aten import fused, settings, sites, watch
 from ulprit._aten.rules import Arguments, Formula, Kind, is_real
-from ulprit._aten.schemas import Schema, each, returned, substitute
+from ulprit._aten.schemas import Schema, each, returned
 from ulprit._aten.watch import PendingOp
 from ulprit._errors import UnfollowableError
 from ulprit._tape import backend
@@ -137,7 +137,9 @@ class Recorder:
         for tensor in tensors:
             if tensor.requires_grad and tensor.is_leaf and identity(tensor) not in self._gradients:
                 self._gradients[identity(tensor)] = tensor, tensor.grad
-        if overload.namespace in ("profiler", "prim") or torch.Tag.inplace_view in overload.tags:
+        if op.view and (
+            overload.namespace in ("profiler", "prim") or torch.Tag.inplace_view in overload.tags
+        ):
             for tensor in tensors:
                 self.storages.read(tensor)
             return run()
@@ -170,14 +172,16 @@ class Recorder:
         return checked
 
     def _refs(self, arguments: Arguments) -> Arguments:
-        def convert(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return self.storages.read(value)
-            if isinstance(value, torch.device):
-                return backend.HOST
-            return wide(value) if isinstance(value, torch.dtype) else value
+        return {name: self._on_tape(value) for name, value in arguments.items()}
 
-        return {name: substitute(convert, value) for name, value in arguments.items()}
+    def _on_tape(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.storages.read(value)
+        if isinstance(value, (list, tuple)):
+            return list(map(self._on_tape, value))
+        if isinstance(value, torch.device):
+            return backend.HOST
+        return wide(value) if isinstance(value, torch.dtype) else value
 
     def _primitive(self, schema: Schema, arguments: Arguments, run: Callable[[], Any]) -> Any:
         op, name, rule = schema.overload, schema.name, schema.rule
@@ -188,7 +192,7 @@ class Recorder:
             if torch.Tag.data_dependent_output not in op.tags:
                 return result
             return self._escape(op, name, refs, result)
-        changed = list(each(Tensor, [arguments[n] for n in written]))
+        changed = list(each(Tensor, [arguments[n] for n in written])) if written else []
         made = list(each(Tensor, returned(op, result)))
         if not changed and all(map(self.storages.knows, made)):
             return result
@@ -197,7 +201,8 @@ class Recorder:
             [*map(self.storages.write, changed), *map(self.storages.create, made)],
         )
         # An `out` argument may have been resized.
-        refs |= self._refs({n: arguments[n] for n in written})
+        if written:
+            refs |= self._refs({n: arguments[n] for n in written})
         if rule.cast:
             self._add(Node(None, CAST, Kind.CAST, {"self": refs.get("src", refs["self"])}, outputs))
             return result

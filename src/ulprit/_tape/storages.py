@@ -32,6 +32,11 @@ def raw(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
+def _view_of(slot: Slot, tensor: Tensor) -> Ref:
+    layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+    return Ref(slot, tensor.dtype, *layout, tensor.is_conj(), tensor.is_neg())
+
+
 def _same_bytes(a: Tensor, b: Tensor) -> bool:
     # On the host, `torch.equal` takes one byte at a time.
     return arrays.same_bits(a, b) if a.is_cpu else torch.equal(a, b)
@@ -84,7 +89,7 @@ class Storages:
         slot = Slot(dtype, size, held)
         self._entries[identity(tensor)] = _Entry(StorageWeakRef(tensor.untyped_storage()), {dtype: slot})
         self.remember(tensor)
-        return self.read(tensor)
+        return _view_of(slot, tensor)
 
     def read(self, tensor: Tensor) -> Ref:
         key, dtype = identity(tensor), component(tensor.dtype)
@@ -101,8 +106,7 @@ class Storages:
             self._reinterpret(source, entry.slots[dtype])
         slot = entry.slots[dtype]
         slot.size = max(slot.size, size)
-        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-        return Ref(slot, tensor.dtype, *layout, tensor.is_conj(), tensor.is_neg())
+        return _view_of(slot, tensor)
 
     def write(self, tensor: Tensor) -> Ref:
         """Call after an op has changed the tensor."""
