@@ -10,12 +10,14 @@ namespace ulprit {
 
 class HostTeam {
    public:
-    // Call only after the host has used its threads in this process: those of a parent hang a forked child.
+    // For work on PyTorch's tensors, which its own ops would give to these threads too.
     static bool join() {
-        static const bool forgets = pthread_atfork(nullptr, nullptr, [] { joined_ = false; }) == 0;
-        size_ = reinterpret_cast<Size>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
-        start_ = reinterpret_cast<Start>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-        return joined_ = forgets && size_ && start_;
+        if (!joined_ && watches_forks_) {
+            size_ = reinterpret_cast<Size>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
+            start_ = reinterpret_cast<Start>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+            joined_ = size_ && start_;
+        }
+        return joined_;
     }
 
     // Calls `work` in up to `wanted` of its threads, if it has so many. All of them wake, since a smaller team
@@ -40,6 +42,9 @@ class HostTeam {
     static inline std::atomic<Size> size_{nullptr};
     static inline std::atomic<Start> start_{nullptr};
     static inline std::atomic<bool> joined_{false};
+    // A forked child has lost the threads, and would wait for them for ever.
+    static void leave() { joined_ = watches_forks_ = false; }
+    static inline std::atomic<bool> watches_forks_{pthread_atfork(nullptr, nullptr, leave) == 0};
 };
 
 }  // namespace ulprit

@@ -184,7 +184,8 @@ struct Reduction {
                           [&](Index offset, Index i, Index width) { tile(data + offset, i, width, chunk / tiles); });
             });
         } else {
-            const Index items = kept.size * slabs, group = kPerThread / rows;
+            // Long stretches are read fastest, and no result depends on them.
+            const Index items = kept.size * slabs, group = std::max(kPerThread / rows, ceil_div(items, 4 * thread_limit));
             parallel_for(ceil_div(items, group), 1, [&](Index chunk) {
                 const Index start = chunk * group, stop = std::min(items, start + group);
                 if constexpr (std::is_same_v<Op, BlockSum>)

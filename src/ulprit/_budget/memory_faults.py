@@ -82,6 +82,14 @@ def _holds_poison(found: Assessment) -> Mask:
     return _holds(found, element[0])
 
 
+def _has_poison(found: Assessment) -> bool:
+    """Its bits are a large signed number, so the largest element mostly rules it out."""
+    bits, element = found.got.bits, fillers.unwritten(found.got.format)
+    assert element is not None
+    largest = bits.view(bits.dtype.str.replace("u", "i")).max(initial=0)
+    return bool(largest >= element[0] and _holds_poison(found).any())
+
+
 def _wrong(found: Assessment) -> Mask:
     """For each stored element, of which a packed one holds two values."""
     outside = (found.allowance.ratios(found.got) > 1).reshape(found.got.bits.size, -1)
@@ -152,9 +160,7 @@ def with_unwritten(judgement: Judgement, poisoned: Collection[Any], again: Rerun
     if judgement.report.ok:
         # Every integer is some element's right answer, and so is NaN at times.
         formats = {arrays.describe(dtype)[0] for dtype in poisoned}
-        in_doubt = any(
-            one.got.format in formats and _holds_poison(one).any() for one in judgement.assessments
-        )
+        in_doubt = any(one.got.format in formats and _has_poison(one) for one in judgement.assessments)
     else:
         in_doubt = bool(poisoned and judgement.wrong_numbers)
     zeroed = again(True) if in_doubt else None

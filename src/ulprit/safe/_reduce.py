@@ -84,6 +84,7 @@ def _reduce(name: str, x: Any, dim: _Dim, keepdim: bool, dtype: object, correcti
         return _torch_reduce.on_device(x, plan)
 
     def natively() -> Any:
+        _native.core.join_host_threads()
         return _fill(x.new_empty(shape, dtype=_storage.dtype_like(x, target)), x, plan)
 
     if _storage.needs_gradient(x):
