@@ -118,13 +118,16 @@ MEMORY = {
 }
 
 
-def best(function, repeats):
-    times = []
-    for _ in range(repeats):
-        start = clock()
-        function()
-        times.append(clock() - start)
-    return min(times)
+def timed(function):
+    start = clock()
+    function()
+    return clock() - start
+
+
+def best(rounds, *functions):
+    """The functions take turns, so that a busy spell of the machine slows them all."""
+    turns = [[min(timed(function), timed(function)) for function in functions] for _ in range(rounds)]
+    return map(min, zip(*turns, strict=True))
 
 
 def in_runs(label, case, verdict="rounding"):
@@ -134,8 +137,12 @@ def in_runs(label, case, verdict="rounding"):
     def check():
         assert ulprit.check(case.kernel, case.reference, args, raise_exception=False).verdict == verdict
 
-    plain, checked = best(lambda: case.reference(*doubles), 7), best(check, 5 if verdict == "rounding" else 2)
-    theirs = best(lambda: (case.kernel(*args), case.reference(*args)), 3)
+    plain, checked, theirs = best(
+        15 if verdict == "rounding" else 4,
+        lambda: case.reference(*doubles),
+        check,
+        lambda: (case.kernel(*args), case.reference(*args)),
+    )
     print(
         f"{label}: {checked * 1e3:.0f} ms = {checked / plain:.1f} runs (target {case.target}), "
         f"of which the kernel and the reference take {theirs / plain:.1f}"
@@ -156,14 +163,17 @@ def judging():
     case = PASSING["RMSNorm 2048 x 4096"]
     args = case.inputs()
     budget, output, expected = ulprit.budget(case.reference, args), case.kernel(*args), case.reference(*args)
-    judged = best(lambda: budget.judge(output), 15)
-    closed = best(lambda: torch.testing.assert_close(output, expected, rtol=0.05, atol=0.05), 15)
+    judged, closed = best(
+        10,
+        lambda: budget.judge(output),
+        lambda: torch.testing.assert_close(output, expected, rtol=0.05, atol=0.05),
+    )
     print(f"Budget.judge: {judged * 1e3:.1f} ms, {closed / judged:.1f}x as fast as assert_close")
 
 
 def scaling():
     small, large = (randn((rows, 4096), 4096) for rows in (1024, 10240))
-    one, ten = (best(lambda a=a: ulprit.check(rms_norm_fused, rms_norm, a), 2) for a in (small, large))
+    one, ten = best(4, *(lambda a=a: ulprit.check(rms_norm_fused, rms_norm, a) for a in (small, large)))
     print(f"RMSNorm, 10240 rows over 1024: {ten / one:.1f}x the time (target 10)")
 
 
