@@ -137,7 +137,8 @@ class Judge {
     // be otherwise, by the least that a ULP can be.
     __attribute__((noinline)) Index next_suspect(const Block& block, Index at) const {
         if (ratios_ || ceiling_ < 0) return at;
-        const double sigmas = ceiling_ * rule_.sigmas, relative = ceiling_ * rule_.relative, ulps = ceiling_ * rule_.ulps;
+        const double sigmas = ceiling_ * rule_.sigmas, relative = ceiling_ * rule_.relative;
+        const double ulps = ceiling_ * rule_.ulps;
         const Grid grid{ulps * rule_.grid.eps, ulps * rule_.grid.gap};
         for (; at + kGroup <= block.length; at += kGroup) {
             I64x4 clear = I64x4{} - 1;
@@ -221,7 +222,8 @@ ULPRIT_FUNCTION(judge) {
             const double known = worst.load(std::memory_order_relaxed);
             Judge judge(rule, known > 0 ? known * (1 - 0x1p-40) : -1, ratios, allowances);
             for (Index at = chunk * kChunk, end = std::min(size, at + kChunk); at < end; at += kBlock) {
-                const Block block{values, exact + at, even ? repeated.data() : spreads + at, at, std::min(kBlock, end - at)};
+                const Block block{values, exact + at, even ? repeated.data() : spreads + at, at,
+                                  std::min(kBlock, end - at)};
                 const char* bits = got.data() + at * stride;
                 const bool counts = std::uint32_t(at / kBlock * 0x9e3779b9u) * 0x1p-32 * size < kCounted;
                 for (Index i = 0; i < kBlock; i += 32) prefetch(bits, (2 * kBlock + i) * stride);

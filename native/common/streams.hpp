@@ -18,7 +18,8 @@ ULPRIT_INLINE void copy(const void* from, void* to, Index size, [[maybe_unused]]
     if (streams) {
         at = std::min<Index>(size, -reinterpret_cast<std::uintptr_t>(to) % 16);
         if (at) std::memcpy(target, source, at);
-        for (; at + 16 <= size; at += 16) _mm_stream_si128(reinterpret_cast<__m128i*>(target + at), load<__m128i>(source + at));
+        for (; at + 16 <= size; at += 16)
+            _mm_stream_si128(reinterpret_cast<__m128i*>(target + at), load<__m128i>(source + at));
     }
 #endif
     if (at < size) std::memcpy(target + at, source + at, size - at);

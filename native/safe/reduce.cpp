@@ -185,7 +185,8 @@ struct Reduction {
             });
         } else {
             // Long stretches are read fastest, and no result depends on them.
-            const Index items = kept.size * slabs, group = std::max(kPerThread / rows, ceil_div(items, 4 * thread_limit));
+            const Index items = kept.size * slabs;
+            const Index group = std::max(kPerThread / rows, ceil_div(items, 4 * thread_limit));
             parallel_for(ceil_div(items, group), 1, [&](Index chunk) {
                 const Index start = chunk * group, stop = std::min(items, start + group);
                 if constexpr (std::is_same_v<Op, BlockSum>)

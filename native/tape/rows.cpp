@@ -12,7 +12,9 @@ using namespace ulprit;
 namespace {
 
 // In the order of OPS and ENDINGS in ulprit/_tape/row_loops.py.
-enum class Op { Load, Recall, Add, Subtract, Multiply, Divide, Maximum, Minimum, Abs, Sqrt, Exp, Sigmoid, Tanh, Keep, Drop, Count };
+enum class Op {
+    Load, Recall, Add, Subtract, Multiply, Divide, Maximum, Minimum, Abs, Sqrt, Exp, Sigmoid, Tanh, Keep, Drop, Count
+};
 enum class Ending { Sum, Maximum, Store, Count };
 
 constexpr Index kBlock = 4 * kVectors;
@@ -128,7 +130,8 @@ struct Loop {
                     else compute(one.op, file[one.to], file[one.a], file[one.b], vectors);
                 }
                 if (pass.kept >= 0) std::copy_n(file[pass.from].vectors, vectors, kept(pass));
-                if (stores) copy(&file[pass.from], out + row * width() + at, 8 * count, 8 * rows * width() >= kStreamsFrom);
+                if (stores)
+                    copy(&file[pass.from], out + row * width() + at, 8 * count, 8 * rows * width() >= kStreamsFrom);
                 else if (sums) fold(lanes, file[pass.from], count, 0, [](F64x4 x, F64x4 y) { return x + y; });
                 else fold(lanes, file[pass.from], count, -kInfinity, [](F64x4 x, F64x4 y) { return maximum(x, y); });
             }
@@ -168,7 +171,8 @@ struct Loop {
         require(PyTuple_Check(item), "a source is a tuple");
         parse(item, "OO", &array, &description);
         const Buffer& bits = sources.emplace_back(array, description).bits;
-        require(bits.ndim() && bits.size() && bits.size() / bits.shape(bits.ndim() - 1) == rows, "a source has other rows");
+        require(bits.ndim() && bits.size() && bits.size() / bits.shape(bits.ndim() - 1) == rows,
+                "a source has other rows");
     }
 
     void add_pass(PyObject* item) {
@@ -190,8 +194,10 @@ struct Loop {
                 const Buffer& bits = sources[a].bits;
                 require(bits.shape(bits.ndim() - 1) >= pass.length, "a source is shorter than its pass");
             } else if (Op(op) == Op::Recall) {
-                require(a >= 0 && a + 1 < Index(passes.size()) && passes[a].length == pass.length, "there is no such pass");
-                if (passes[a].kept < 0) passes[a].kept = std::exchange(scratch, scratch + ceil_div(pass.length, kBlock));
+                require(a >= 0 && a + 1 < Index(passes.size()) && passes[a].length == pass.length,
+                        "there is no such pass");
+                if (passes[a].kept < 0)
+                    passes[a].kept = std::exchange(scratch, scratch + ceil_div(pass.length, kBlock));
             } else {
                 checked(a), checked(b);
             }
