@@ -17,7 +17,7 @@ from ulprit._tape import backend
 from ulprit._tape.cutting import Tape
 from ulprit._tape.machine import Machine
 from ulprit._tape.nodes import Node, Ref, stored_view
-from ulprit._tape.row_terms import RowTerms, Walk
+from ulprit._tape.row_terms import RowTerms, RowWalk
 from ulprit._tape.tiling import needed, weights
 from ulprit._values import arrays
 
@@ -45,7 +45,7 @@ class _Pass(NamedTuple):
 class _RowLoop:
     """A value that is the same along a row gets a pass of its own. Any other is computed where it is used."""
 
-    def __init__(self, term: Term, walk: Walk) -> None:
+    def __init__(self, term: Term, walk: RowWalk) -> None:
         self._shape, self._passes = walk.shape, list[_Pass]()
         self.sources: list[Ref] = []
         self._varies: dict[Term, bool] = {}
