@@ -64,6 +64,53 @@ def test_a_narrow_cache_is_no_narrow_accumulator(cache):
     assert "accumulate" not in report.diagnoses[0].fix
 
 
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 32), (torch.float16, 5)])
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("probability", "logarithm"),
+    [
+        (lambda x: x.softmax(-1), lambda x: x.log_softmax(-1)),
+        (lambda x: x.clamp_max(0).exp() / (1 + (-x.abs()).exp()), F.logsigmoid),
+    ],
+    ids=["softmax", "sigmoid"],
+)
+def test_the_log_of_a_vanished_probability_is_an_underflow(probability, logarithm, sign, dtype, scale):
+    def kernel(x):
+        return sign * probability(x.float()).to(dtype).log()
+
+    x = (torch.randn(32, 256).abs() * -scale - 1).to(dtype)
+    report = check(kernel, lambda x: sign * logarithm(x), x)
+    assert report.causes[:1] == ("underflow",), report
+
+
+@pytest.mark.parametrize("lowest", [0, 120])
+def test_the_log_of_an_infinite_exp_is_an_overflow(lowest):
+    x = torch.randn(32, 256).abs() * -40 - lowest
+    report = check(lambda x: -(-x).exp().log1p(), F.logsigmoid, x)
+    assert report.causes[:1] == ("overflow",), report
+
+
+@pytest.mark.parametrize("value", [-0.7, 3.3])
+def test_an_answer_that_stands_still_on_equal_values_shows_no_leak(value):
+    def from_raw_moments(x):
+        return x.T @ x / len(x) - torch.outer(x.mean(0), x.mean(0))
+
+    def covariance(x):
+        return (x - x.mean(0)).T @ (x - x.mean(0)) / len(x)
+
+    report = check(from_raw_moments, covariance, torch.full((256, 16), value))
+    assert report.verdict == "bug", report
+    assert set(report.causes[:1]) <= {"cancellation"}, report
+
+
+def test_a_row_that_leaks_into_its_neighbour_is_a_region():
+    report = check(
+        lambda x: (x + x.roll(1, 0).square() / 8).cumsum(1), lambda x: x.cumsum(1), torch.randn(16, 64)
+    )
+    assert report.causes[:1] == ("wrong-region",), report
+    assert "that do not depend on it" in report.diagnoses[0].evidence
+
+
 def test_a_reproduction_outranks_a_fitted_factor():
     x = torch.randn(12, 128) / 25
     report = check(lambda x: F.rms_norm(x, (128,), eps=1e-6), lambda x: F.rms_norm(x, (128,), eps=1e-5), x)

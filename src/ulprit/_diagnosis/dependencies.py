@@ -18,6 +18,8 @@ _MOST_PROBES = 96
 _CLEAR = 8.0
 # A slice is ignored if this share of the elements that it should move stays put, or a row of this many.
 _MOST, _ROW = 0.9, 4
+# Values that are moved by up to this share of themselves differ from each other in any format.
+_JITTER = 0.25
 
 
 class Push(NamedTuple):
@@ -68,6 +70,23 @@ def _push(failure: FailedOutput, name: str, axis: int, place: int) -> Push:
     return Push(name, axis, place, matters, matters & unmoved, leaked)
 
 
+def _jittered(x: Floats) -> Floats:
+    return x * np.random.default_rng(0).uniform(1 - _JITTER, 1, x.shape)
+
+
+def _real_leak(failure: FailedOutput, push: Push) -> Push | None:
+    """On equal values an answer can stand still although it depends on the slice, as a covariance does."""
+    if not push.leaked.any():
+        return None
+    nearby = failure.edit(_jittered)
+    pushed = editing.edited(nearby, functools.partial(_pushed, push.axis, push.place, 1), [push.name])
+    before, after = failure.truth_on(nearby), failure.truth_on(pushed)
+    if before is None or after is None:
+        return push
+    leaked = push.leaked & (before == after)
+    return push._replace(leaked=leaked) if leaked.any() else None
+
+
 def _in_whole_rows(failure: FailedOutput, push: Push) -> bool:
     """A few elements stay put by chance, but not a whole row of them."""
     length = (failure.shape or (1,))[-1]
@@ -89,7 +108,7 @@ def dependencies(failure: FailedOutput) -> Dependencies:
             list(probes)[:_MOST_PROBES] if failure.repeatable and failure.bad.any() else ()
         ):
             push = _push(failure, name, axis, place)
-            leak = leak or (push if push.leaked.any() else None)
+            leak = leak or _real_leak(failure, push)
             if push.mostly_ignored or _in_whole_rows(failure, push):
                 return Dependencies(push, leak)
     return Dependencies(leak=leak)

@@ -1,8 +1,10 @@
 """underflow: an intermediate leaves the bottom of its format's range."""
 
 import functools
+import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,10 +46,31 @@ def limited(failure: FailedOutput) -> Iterator[Hypothesis]:
                 yield Hypothesis(Cause.UNDERFLOW, said, _FIX, result, node.location)
 
 
+def through_exp(failure: FailedOutput) -> Iterator[Hypothesis]:
+    """The logarithm of a probability that the reference never forms, or that logarithm's negative."""
+    truth, got = failure.truth, failure.got
+    sign = -1 if (truth[failure.bad] > 0).all() else 1
+    for format in (FLOAT32, FLOAT16):
+        # The probability's inverse would overflow sooner, with the same infinities further on.
+        if ((sign * truth < -math.log(format.max)) & np.isfinite(got)).any():
+            exact, seen = (torch.from_numpy(sign * values).exp() for values in (truth, got))
+            nearest, held = (ranges.limit(format, p, rounded=True) for p in (exact, seen))
+            # An exp and then a division round twice, and may end on the other neighbour.
+            kept = held.where((held - exact).abs() < format.smallest_subnormal, nearest)
+            said = f"taking {failure.named()} as the logarithm of a value that is kept in {format}"
+            fix = "stay in logarithms: use log_softmax or logsigmoid, not the log of a probability."
+            prediction = np.where(kept.numpy() < format.smallest_normal, sign * kept.log().numpy(), truth)
+            yield Hypothesis(Cause.UNDERFLOW, said, fix, prediction)
+
+
 def scaled_up(failure: FailedOutput) -> Iterator[Diagnosis]:
     shift, evidence = failure.once(ranges.by_scaling)
     if shift > 0:
         yield Diagnosis(cause=Cause.UNDERFLOW, evidence=evidence, fix=_FIX)
 
 
-EXPERIMENTS = [Experiment(Rank.EDIT, limited), Experiment(Rank.RANGE, scaled_up)]
+EXPERIMENTS = [
+    Experiment(Rank.EDIT, limited),
+    Experiment(Rank.EDIT, through_exp),
+    Experiment(Rank.RANGE, scaled_up),
+]
