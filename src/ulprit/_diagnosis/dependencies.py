@@ -10,6 +10,7 @@ from ulprit._budget.allowance import Floats
 from ulprit._diagnosis.effort import ExhaustedError
 from ulprit._diagnosis.failure import FailedOutput, Mask
 from ulprit._values import editing
+from ulprit._values.calls import Call
 
 # The ends, the borders of the usual vectors and tiles, and then the first few, as of heads or experts.
 _PLACES = (-1, 0, 31, 32, 63, 64, 7, 8, 15, 16, 127, 128, 255, 256, 1, 2, 3, 4, 5, 6, *range(9, 15))
@@ -18,7 +19,7 @@ _MOST_PROBES = 96
 _CLEAR = 8.0
 # A slice is ignored if this share of the elements that it should move stays put, or a row of this many.
 _MOST, _ROW = 0.9, 4
-# Values that are moved by up to this share of themselves differ from each other in any format.
+# Equal values that are moved by up to this share of themselves come apart, even in float8_e4m3fn.
 _JITTER = 0.25
 
 
@@ -70,17 +71,18 @@ def _push(failure: FailedOutput, name: str, axis: int, place: int) -> Push:
     return Push(name, axis, place, matters, matters & unmoved, leaked)
 
 
-def _jittered(x: Floats) -> Floats:
-    return x * np.random.default_rng(0).uniform(1 - _JITTER, 1, x.shape)
+def _nearby(failure: FailedOutput) -> tuple[Call, Floats | None]:
+    call = failure.edit(lambda x: x * np.random.default_rng(0).uniform(1 - _JITTER, 1, x.shape))
+    return call, failure.truth_on(call)
 
 
 def _real_leak(failure: FailedOutput, push: Push) -> Push | None:
     """On equal values an answer can stand still although it depends on the slice, as a covariance does."""
     if not push.leaked.any():
         return None
-    nearby = failure.edit(_jittered)
+    nearby, before = failure.once(_nearby)
     pushed = editing.edited(nearby, functools.partial(_pushed, push.axis, push.place, 1), [push.name])
-    before, after = failure.truth_on(nearby), failure.truth_on(pushed)
+    after = failure.truth_on(pushed)
     if before is None or after is None:
         return push
     leaked = push.leaked & (before == after)
